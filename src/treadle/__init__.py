@@ -1,0 +1,1 @@
+"""The agent loop that cannot run away and cannot lose work."""

@@ -1,0 +1,1 @@
+"""Data and decisions: messages, events, folds and the next move. Nothing here does I/O."""

@@ -1,0 +1,92 @@
+"""Every error that treadle raises. Each message names the cause and the next step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from treadle.core.run import Run
+
+ErrorKind = Literal["overflow", "auth", "rate_limit", "server", "bad_request"]
+
+
+class TreadleError(Exception):
+    """The base of all errors."""
+
+
+class ConfigError(TreadleError, ValueError):
+    """An agent, model, tool or call is set up wrongly. Trying again unchanged will not help."""
+
+
+class ToolError(TreadleError):
+    """Raise this in a tool to give the model exactly this message as an error result."""
+
+
+class JournalError(TreadleError):
+    """The journal cannot be read or written. What it held before is unchanged."""
+
+
+class RunNotFound(JournalError, LookupError):
+    """The journal has no run with this id."""
+
+
+class RunBusy(TreadleError):
+    """Another live process or task owns the run."""
+
+
+class NoOutput(TreadleError):
+    """`Run.output` was read on a run that has no answer."""
+
+
+class RunFailed(TreadleError):
+    """The run could not go on. `run` holds all its work, and can be resumed."""
+
+    def __init__(self, message: str, run: Run[Any]) -> None:
+        super().__init__(message)
+        self.run = run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.run)
+
+
+class LimitReached(TreadleError):
+    """A model call cannot be paid for, or time is up. The loop turns this into the closing turn."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class ModelError(TreadleError):
+    """One attempt at a reply failed.
+
+    Args:
+        kind: What went wrong. A broken connection is `"server"`.
+        status: The HTTP error status, if there was one.
+        retryable: Whether another attempt may succeed. By default rate limits and server errors may.
+        retry_after: Seconds that the provider asked us to wait.
+        free: Whether the attempt certainly cost nothing. By default all did but a server error with no
+            error status, whose outcome is unknown.
+        feedback: What to tell the model on the next attempt, where its own reply was at fault.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        kind: ErrorKind = "server",
+        *,
+        status: int | None = None,
+        request_id: str | None = None,
+        retryable: bool | None = None,
+        retry_after: float | None = None,
+        free: bool | None = None,
+        feedback: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.status = status
+        self.request_id = request_id
+        self.retryable = kind in ("rate_limit", "server") if retryable is None else retryable
+        self.retry_after = retry_after
+        self.free = (kind != "server" or (status or 0) >= 400) if free is None else free
+        self.feedback = feedback

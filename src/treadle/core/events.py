@@ -1,0 +1,252 @@
+"""What can happen in a run. The log of these events is the run; all else is derived from it.
+
+This is also the stored format. A field may be added with a default; any other change needs a new
+`FORMAT` and a migration.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from treadle.core.messages import Message, Reply, ToolCall, ToolResult, ToolSpec, User
+from treadle.core.usage import Usage
+
+FORMAT = 1
+
+Path = tuple[str, ...]
+Status = Literal["done", "limit", "paused", "failed", "cancelled", "running"]
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    """The base of all events.
+
+    `seq` counts from 1 through the whole log. `path` is empty for the run's own agent, and has one
+    `name:call id` for each level of sub-agent. `at` is Unix time, and `elapsed` is the time that has
+    counted against `seconds`.
+    """
+
+    seq: int = 0
+    path: Path = ()
+    at: float = 0.0
+    elapsed: float = 0.0
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def to_json(self) -> str:
+        """One line of JSON that always has `type`, `seq` and `path`. Other fields at default are left out."""
+        return msgspec.json.encode({"seq": self.seq, "path": self.path} | msgspec.to_builtins(self)).decode()
+
+
+class Started(Event, frozen=True, tag="started"):
+    """An agent took up a task. `limits` are those in force; `overrides` are those that the caller named."""
+
+    task: User
+    agent: str
+    limits: dict[str, int | float | None]
+    overrides: dict[str, int | float | None] = {}
+    history: Sequence[Message] = ()
+    meta: dict[str, Any] = {}
+
+
+class Resumed(Event, frozen=True, tag="resumed"):
+    """A process took the run up again. With `afresh`, the limits count from here."""
+
+    limits: dict[str, int | float | None]
+    overrides: dict[str, int | float | None] = {}
+    afresh: bool = False
+    forked_from: str | None = None
+
+
+class Said(Event, frozen=True, tag="said"):
+    """A message for the model. `by` is `"user"`, or names the hook or the part of the loop that spoke."""
+
+    message: User
+    by: str
+
+
+class Requested(Event, frozen=True, tag="requested"):
+    """An attempt is about to go to a model. `reserved` counts as spent until the attempt is settled.
+
+    The messages are the agent's view, unless `digest` gives the fingerprint of others. `instructions` and
+    `tools` are set when they differ from the last step's. `size` is the request's bytes, under a ceiling.
+    """
+
+    model: str
+    purpose: str = "step"
+    reserved: Usage | None = None
+    size: int = 0
+    instructions: str | None = None
+    tools: Sequence[ToolSpec] | None = None
+    digest: str | None = None
+
+
+class Replied(Event, frozen=True, tag="replied"):
+    """A step's reply. It settles the attempt whose `seq` is `request`; 0 means that a hook made it."""
+
+    reply: Reply
+    request: int = 0
+
+
+class Consulted(Event, frozen=True, tag="consulted"):
+    """A reply that was paid for but is no step: a hook asked for it, or replaced it."""
+
+    reply: Reply
+    request: int
+
+
+class AttemptFailed(Event, frozen=True, tag="attempt_failed"):
+    """An attempt brought no reply. A reader of the stream discards the deltas since its `Requested`."""
+
+    request: int
+    kind: str
+    error: str
+    charged: Usage | None = None
+
+
+class CallStarted(Event, frozen=True, tag="call_started"):
+    """A tool is about to run. `arguments` is set if a hook changed them."""
+
+    call_id: str
+    name: str
+    arguments: dict[str, Any] | None = None
+
+
+class CallEnded(Event, frozen=True, tag="call_ended"):
+    """A call got its one result."""
+
+    result: ToolResult
+
+
+class ApprovalRequested(Event, frozen=True, tag="approval_requested"):
+    """A call waits for a person. With `again`, it started once before and its outcome is unknown."""
+
+    call: ToolCall
+    again: bool = False
+
+
+class CallDeferred(Event, frozen=True, tag="call_deferred"):
+    """A call waits for an approval elsewhere: in its sub-agent, or of an earlier exclusive call."""
+
+    call_id: str
+
+
+class Decided(Event, frozen=True, tag="decided"):
+    """A person approved or denied a call."""
+
+    call_id: str
+    approved: bool
+    reason: str = ""
+    by: str | None = None
+
+
+class Limited(Event, frozen=True, tag="limited"):
+    """The agent must stop. `prompt` asks for the closing turn; without one there is none."""
+
+    reason: str
+    prompt: str | None = None
+
+
+class Compacted(Event, frozen=True, tag="compacted"):
+    """The model's view got shorter. Numbers are positions in the whole conversation.
+
+    `shown` replaces the text of results. With `start`, the messages before it give way to `summary`,
+    except for the task.
+    """
+
+    text: str
+    shown: dict[int, str] = {}
+    start: int | None = None
+    summary: str = ""
+
+
+class Checked(Event, frozen=True, tag="checked"):
+    """An answer was verified, or `complaint` says why not."""
+
+    passed: bool
+    complaint: str = ""
+
+
+class PlanItem(Struct, frozen=True, omit_defaults=True):
+    """One task of a plan. It starts when the items that it `needs` are done."""
+
+    id: str
+    task: str
+    needs: Sequence[str] = ()
+    state: Literal["pending", "running", "done", "failed"] = "pending"
+    result: str = ""
+
+
+class Planned(Event, frozen=True, tag="planned"):
+    """The plan as it now stands."""
+
+    items: Sequence[PlanItem]
+
+
+class Noted(Event, frozen=True, tag="noted"):
+    """A hook's own record: `text` is for people, and `data` is for the hook."""
+
+    name: str
+    text: str = ""
+    data: dict[str, Any] = {}
+
+
+class Ended(Event, frozen=True, tag="ended"):
+    """The agent stopped, for good or until it is resumed.
+
+    `output` says whether `text` is the answer itself, its JSON, or only an account of the work so far.
+    """
+
+    status: Status
+    reason: str | None = None
+    text: str = ""
+    output: Literal["text", "json"] | None = None
+    error: str | None = None
+
+
+class TextDelta(Event, frozen=True, tag="text_delta"):
+    """A piece of a reply's text. Deltas are streamed and never stored; `seq` is their attempt's."""
+
+    text: str
+
+
+class ReasoningDelta(Event, frozen=True, tag="reasoning_delta"):
+    """A piece of a reply's reasoning."""
+
+    text: str
+
+
+Delta = TextDelta | ReasoningDelta
+Stored = (
+    Started
+    | Resumed
+    | Said
+    | Requested
+    | Replied
+    | Consulted
+    | AttemptFailed
+    | CallStarted
+    | CallEnded
+    | ApprovalRequested
+    | CallDeferred
+    | Decided
+    | Limited
+    | Compacted
+    | Checked
+    | Planned
+    | Noted
+    | Ended
+)
+
+encode = msgspec.json.Encoder().encode
+_decoder: msgspec.json.Decoder[Stored] = msgspec.json.Decoder(Stored)
+
+
+def decode(data: bytes | str) -> Stored:
+    """The event that `encode` or `to_json` wrote. Raises `msgspec.DecodeError` for anything else."""
+    return _decoder.decode(data)

@@ -1,0 +1,180 @@
+"""A conversation, and what goes to a model and comes back, in no provider's format."""
+
+from __future__ import annotations
+
+import json
+import mimetypes
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from treadle.core.errors import ConfigError
+from treadle.core.text import clean
+from treadle.core.usage import Usage
+
+StopReason = Literal["end", "tool_calls", "length", "refusal"]
+
+MAX_NESTING = 100
+"""Arguments nested deeper than this count as malformed."""
+
+
+class Image(Struct, frozen=True, omit_defaults=True):
+    """A picture in a task or a tool's result: its bytes, or a `url` that the provider fetches."""
+
+    data: bytes = b""
+    media_type: str = "image/png"
+    url: str | None = None
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> Image:
+        """Read an image file."""
+        media_type = mimetypes.guess_type(path)[0] or ""
+        if not media_type.startswith("image/"):
+            raise ConfigError(f"{path} is not named like an image. Use Image(data, media_type) instead.")
+        return cls(Path(path).read_bytes(), media_type)
+
+    def __repr__(self) -> str:
+        return f"Image({self.url or f'{len(self.data)} bytes of {self.media_type}'})"
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True):
+    """The model asks for a tool. `malformed` holds arguments that were no JSON object, as they came."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    malformed: str | None = None
+
+    @classmethod
+    def parse(cls, id: str | None, name: str | None, arguments: object) -> ToolCall:
+        """A call from whatever a model sent: an object, its JSON, that JSON quoted again, or nothing."""
+        id, name = clean(id or ""), clean(name or "")
+        value = arguments
+        try:
+            for _ in range(2):
+                if isinstance(value, str):
+                    value = json.loads(value, strict=False) if value.strip() else None
+            if isinstance(value, dict) or value is None or value == []:
+                return cls(id, name, _storable(value or {}, MAX_NESTING))
+        except (ValueError, RecursionError):
+            pass
+        return cls(id, name, malformed=clean(arguments) if isinstance(arguments, str) else "(no JSON object)")
+
+
+def _storable(value: Any, depth: int) -> Any:
+    """`value` as it will read back from JSON, so that a resumed run sees what this one does."""
+    if isinstance(value, str):
+        return clean(value)
+    if depth == 0:
+        raise ValueError("nested too deeply")
+    if isinstance(value, dict):
+        return {clean(str(key)): _storable(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item, depth - 1) for item in value]
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
+
+
+class Native(Struct, frozen=True):
+    """A provider's own blocks (reasoning, signatures), kept verbatim for the model named by `source`."""
+
+    source: str
+    data: Any
+
+
+class _Message(Struct, frozen=True, omit_defaults=True, dict=True, tag_field="role"):
+    # dict=True gives providers a place to keep a message's encoded bytes for as long as it lives.
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", clean(self.text or ""))  # type: ignore[attr-defined]
+
+
+class User(_Message, frozen=True, tag="user"):
+    """What the user says, or what the loop says in their place."""
+
+    role: ClassVar[Literal["user"]] = "user"
+    text: str
+    images: Sequence[Image] = ()
+
+
+class Assistant(_Message, frozen=True, tag="assistant"):
+    """What the model said, and the calls that it made."""
+
+    role: ClassVar[Literal["assistant"]] = "assistant"
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    reasoning: str = ""
+    native: Native | None = None
+
+
+class ToolResult(_Message, frozen=True, tag="tool"):
+    """What came of one call."""
+
+    role: ClassVar[Literal["tool"]] = "tool"
+    call_id: str
+    text: str = ""
+    is_error: bool = False
+    name: str = ""
+    images: Sequence[Image] = ()
+
+
+Message = User | Assistant | ToolResult
+
+
+class ToolSpec(Struct, frozen=True, dict=True):
+    """A tool as the model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Request(Struct, frozen=True):
+    """One question to a model.
+
+    `tool_choice="none"` keeps the tools but forbids calls. `max_tokens` overrides the model's own setting.
+    `output_schema` is the JSON Schema of the answer. `purpose` is `"step"` for a turn of the conversation,
+    and otherwise says what a hook is asking for, such as `"summary"`.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    instructions: str = ""
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    max_tokens: int | None = None
+    output_schema: dict[str, Any] | None = None
+    purpose: str = "step"
+
+    def replace(self, **changes: Any) -> Request:
+        """A copy with these fields changed."""
+        return msgspec.structs.replace(self, **changes)
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    """A model's whole reply. Zero `usage` means that the provider reported none."""
+
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    usage: Usage = Usage()
+    stop_reason: StopReason = "end"
+    reasoning: str = ""
+    native: Native | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", clean(self.text or ""))
+        force_setattr(self, "reasoning", clean(self.reasoning or ""))
+        if self.tool_calls and self.stop_reason == "end":
+            force_setattr(self, "stop_reason", "tool_calls")
+
+    @property
+    def message(self) -> Assistant:
+        """The reply as it joins the conversation."""
+        return Assistant(self.text, self.tool_calls, self.reasoning, self.native)
+
+    def replace(self, **changes: Any) -> Reply:
+        """A copy with these fields changed."""
+        return Reply(**msgspec.structs.asdict(self) | changes)

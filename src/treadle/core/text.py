@@ -1,0 +1,18 @@
+"""Text made safe to encode, and short enough to show."""
+
+
+def clean(text: str) -> str:
+    """`text` as UTF-8 can hold it: surrogate pairs are joined, and lone halves replaced."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def byte_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def clip(text: str, limit: int, gap: str = " … ") -> str:
+    """The head and tail of `text`, `limit` characters in all, around `gap`."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 3
+    return text[: limit - tail] + gap + text[len(text) - tail :]

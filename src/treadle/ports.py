@@ -1,0 +1,203 @@
+"""What a model, a tool, a hook and a journal must offer. The engine knows nothing else about them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
+
+import msgspec
+
+from treadle.core.errors import ConfigError
+from treadle.core.events import Delta, Status, Stored
+from treadle.core.messages import Reply, Request, ToolCall, ToolResult, ToolSpec
+from treadle.core.text import clean
+from treadle.core.usage import Price, Usage
+from treadle.runtime.slots import Slots
+
+if TYPE_CHECKING:
+    from treadle.engine.blueprint import Blueprint
+    from treadle.engine.context import Context
+
+Emit = Callable[[Delta], None]
+
+IMAGE_TOKENS = 5_000
+"""What one image is assumed to cost at most, unless the model knows better."""
+
+
+class Model(Protocol):
+    """Anything that can reply. Subclass `Provider` to tell the engine more."""
+
+    async def reply(self, request: Request, emit: Emit | None = None) -> Reply:
+        """Make one attempt, or raise `ModelError`. Passing `emit` asks for a stream of deltas."""
+
+
+class Provider:
+    """A model, with what the engine can use beyond its replies.
+
+    Every run enters its models with `async with`, many at a time and from any event loop. The time that
+    entering takes does not count against `seconds`.
+    """
+
+    name: str = "model"
+    max_tokens: int | None = None
+    retries: int = 4
+    slots: Slots | None = None
+
+    @property
+    def price(self) -> Price | None:
+        return None
+
+    @property
+    def context_window(self) -> int | None:
+        return None
+
+    def measure(self, request: Request) -> int:
+        """A bound on the request's input tokens: its encoded bytes, and a fixed figure for each image."""
+        size = len(msgspec.json.encode([request.instructions, request.tools, request.output_schema]))
+        for message in request.messages:
+            if message.role != "assistant" and message.images:
+                size += IMAGE_TOKENS * len(message.images)
+                message = msgspec.structs.replace(message, images=())
+            size += len(msgspec.json.encode(message))
+        return size
+
+    async def reply(self, request: Request, emit: Emit | None = None) -> Reply:
+        raise NotImplementedError
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc: object) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """A tool from a JSON Schema and a function, sync or async, that takes keyword arguments.
+
+    Args:
+        timeout: Seconds for one call. Without it, the run's deadline bounds the call.
+        approval: Whether a person must approve each call, or a function of the validated arguments and
+            the context that says so.
+        on_unknown: What a resumed run does with a call that started and never ended: `"report"` that to
+            the model, `"retry"` it with the same `idempotency_key`, or `"ask"` a person.
+        polling: Repeating this call with the same result is not being stuck.
+        exclusive: The call runs alone, in call order.
+        validate: Turns the model's arguments into the function's, or raises `ValueError`. By default they
+            are checked against `parameters`.
+        context: The names of the function's parameters that take the `Context`.
+    """
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    function: Callable[..., Any]
+    _: KW_ONLY
+    timeout: float | None = None
+    approval: bool | Callable[[dict[str, Any], Context], bool | Awaitable[bool]] = False
+    on_unknown: Literal["report", "retry", "ask"] = "report"
+    polling: bool = False
+    exclusive: bool = False
+    validate: Callable[[dict[str, Any]], dict[str, Any]] | None = field(default=None, repr=False)
+    context: tuple[str, ...] = ()
+    agent: Blueprint | None = field(default=None, repr=False)
+    spec: ToolSpec = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", self.name):
+            raise ConfigError(
+                f"{self.name!r} cannot name a tool. Use up to 64 ASCII letters, digits, _ and -, "
+                "as in @tool(name=...) or Agent(name=...)."
+            )
+        if self.on_unknown not in ("report", "retry", "ask"):
+            raise ConfigError(f"on_unknown is 'report', 'retry' or 'ask', not {self.on_unknown!r}.")
+        if self.timeout is not None and not 0 < self.timeout <= math.inf:
+            raise ConfigError(f"The timeout of {self.name} must be above 0 seconds, not {self.timeout!r}.")
+        object.__setattr__(self, "spec", ToolSpec(self.name, clean(self.description), self.parameters))
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that exist only while something is open, such as an MCP server.
+
+    Every run enters it, many at a time and from any event loop, and may leave from another task. A tool
+    whose name is taken is offered with the toolset's `name` before it.
+    """
+
+    name: str
+
+    async def __aenter__(self) -> Sequence[Tool]: ...
+
+    async def __aexit__(self, *exc: object) -> None: ...
+
+
+@dataclass(frozen=True)
+class Say:
+    """From `Hook.turn`: tell the model this. An answer under review is not accepted."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    """From `Hook.turn`: go to the closing turn, and end as `limit` with this reason."""
+
+    reason: str = "stopped"
+
+
+class Hook:
+    """Override any of the three methods. One hook serves many runs, so it keeps its state in events."""
+
+    async def think(
+        self, request: Request, context: Context, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        """Around each model call, retries and fallback included."""
+        return await proceed(request)
+
+    async def act(
+        self, call: ToolCall, context: Context, proceed: Callable[[ToolCall], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        """Around each tool call, validation and approval included."""
+        return await proceed(call)
+
+    async def turn(self, context: Context) -> Say | Stop | None:
+        """Between steps, and before an answer (`context.answer`) is accepted."""
+        return None
+
+
+class Standing(msgspec.Struct, frozen=True):
+    """Where a run stands after an append, so that a journal can list it without reading its events."""
+
+    status: Status
+    reason: str | None
+    usage: Usage
+
+
+class Lease(Protocol):
+    """The right to extend one run's log. `events` is the log when the lease was taken."""
+
+    events: Sequence[Stored]
+
+    async def append(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> None:
+        """Store all of these events or none; if `durable`, so that they outlive a loss of power.
+
+        The engine makes one call at a time, and never cancels one. Raises `RunBusy` if the run has
+        another owner by now, and `JournalError` if the events could not be stored.
+        """
+
+    async def release(self) -> None:
+        """Give the run up. Never raises."""
+
+
+class Store(Protocol):
+    """A journal, as the engine sees it."""
+
+    async def claim(self, run_id: str, *, create: bool, on_cancel: Callable[[], None]) -> Lease:
+        """Become the run's one owner, or raise `RunBusy`; without `create`, also `RunNotFound`.
+
+        `on_cancel` is called, from any thread, when someone cancels the run or the lease is lost.
+        A lease that is released with nothing appended leaves the journal as it found it.
+        """

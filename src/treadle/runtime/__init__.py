@@ -1,0 +1,1 @@
+"""What the engine and the edge both need from the process: threads, slots, keys and extras."""
