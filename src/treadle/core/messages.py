@@ -90,7 +90,13 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True, tag_field="ro
     # dict=True gives providers a place to keep a message's encoded bytes for as long as it lives.
 
     def __post_init__(self) -> None:
-        force_setattr(self, "text", clean(self.text or ""))  # type: ignore[attr-defined]
+        _normalise(self, "tool_calls" if isinstance(self, Assistant) else "images")
+
+
+def _normalise(value: Any, items: str) -> None:
+    """Give a message or reply the form in which it reads back from a journal, so that the two are equal."""
+    force_setattr(value, "text", clean(value.text or ""))
+    force_setattr(value, items, list(getattr(value, items) or ()))
 
 
 class User(_Message, frozen=True, tag="user"):
@@ -98,7 +104,7 @@ class User(_Message, frozen=True, tag="user"):
 
     role: ClassVar[Literal["user"]] = "user"
     text: str
-    images: Sequence[Image] = ()
+    images: Sequence[Image] = []
 
 
 class Assistant(_Message, frozen=True, tag="assistant"):
@@ -106,7 +112,7 @@ class Assistant(_Message, frozen=True, tag="assistant"):
 
     role: ClassVar[Literal["assistant"]] = "assistant"
     text: str = ""
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[ToolCall] = []
     reasoning: str = ""
     native: Native | None = None
 
@@ -119,7 +125,7 @@ class ToolResult(_Message, frozen=True, tag="tool"):
     text: str = ""
     is_error: bool = False
     name: str = ""
-    images: Sequence[Image] = ()
+    images: Sequence[Image] = []
 
 
 Message = User | Assistant | ToolResult
@@ -158,14 +164,14 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     """A model's whole reply. Zero `usage` means that the provider reported none."""
 
     text: str = ""
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[ToolCall] = []
     usage: Usage = Usage()
     stop_reason: StopReason = "end"
     reasoning: str = ""
     native: Native | None = None
 
     def __post_init__(self) -> None:
-        force_setattr(self, "text", clean(self.text or ""))
+        _normalise(self, "tool_calls")
         force_setattr(self, "reasoning", clean(self.reasoning or ""))
         if self.tool_calls and self.stop_reason == "end":
             force_setattr(self, "stop_reason", "tool_calls")
