@@ -1,0 +1,133 @@
+"""A throw-away Postgres on loopback. Import the fixtures that you use, and `postgres_server` with them."""
+
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "hunter2-of-the-tests"
+
+
+def require(program):
+    """The path of a program. Without it the test is skipped, or fails under TREADLE_REQUIRE_SERVERS."""
+    if path := shutil.which(program):
+        return path
+    if os.environ.get("TREADLE_REQUIRE_SERVERS"):
+        pytest.fail(f"{program} is not on PATH, and TREADLE_REQUIRE_SERVERS is set")
+    pytest.skip(f"{program} is not on PATH")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class PostgresServer:
+    """`with PostgresServer() as server:` starts one, and removes it afterwards."""
+
+    def __init__(self):
+        self.programs = Path(require("initdb")).resolve().parent
+        self.port = free_port()
+        self.process = None
+        self._names = itertools.count(1)
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="treadle-postgres-"))
+        self._how = {"cwd": self.folder, "stdin": subprocess.DEVNULL}
+        (self.folder / "password").write_text(PASSWORD)
+        if os.geteuid() == 0:  # Postgres refuses to run as root.
+            self._how |= {"user": "nobody", "group": 65534, "extra_groups": []}
+            for path in (self.folder, self.folder / "password"):
+                shutil.chown(path, "nobody")
+        try:
+            options = "-D data -U treadle -A scram-sha-256 --pwfile password -E UTF8 --no-locale --no-sync"
+            command = [self.programs / "initdb", *options.split()]
+            made = subprocess.run(command, capture_output=True, text=True, **self._how)
+            assert made.returncode == 0, made.stderr
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc):
+        self.stop(crash=True)
+        shutil.rmtree(self.folder)
+
+    def url(self, database="postgres"):
+        return f"postgresql://treadle:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def database(self):
+        """The URL of a new, empty database."""
+        import psycopg
+
+        name = f"test{next(self._names)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def start(self):
+        import psycopg
+
+        command = [
+            self.programs / "postgres",
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+            "-k",
+            "",
+        ]
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._how)
+        deadline = time.monotonic() + 60
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                return psycopg.connect(self.url()).close()
+            except psycopg.OperationalError:
+                time.sleep(0.05)
+        raise RuntimeError(f"Postgres did not start:\n{(self.folder / 'log').read_text()}")
+
+    def stop(self, crash=False):
+        """Break every connection and stop; with `crash`, so that the next start must recover."""
+        if self.process:
+            self.process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+            self.process.wait(60)
+            self.process = None
+
+    def restart(self, crash=False, down=0.0):
+        """Stop, stay down for `down` seconds, and start on the same port."""
+        self.stop(crash)
+        time.sleep(down)
+        self.start()
+
+
+_running = []
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """One server for the session, however many modules import this fixture."""
+    if _running:
+        yield _running[0]
+        return
+    with PostgresServer() as server:
+        _running.append(server)
+        yield server
+        _running.clear()
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """The URL of a fresh database."""
+    return postgres_server.database()
