@@ -11,7 +11,7 @@ Job = TypeVar("Job")
 IDLE_SECONDS = 30.0
 
 
-class Lane(Generic[Job]):
+class Crew(Generic[Job]):
     """Up to `size` daemon threads, which start on demand and end when idle.
 
     Each calls `serve` once, with an iterator of the jobs that fall to it, up to `batch` at a time.
