@@ -1,0 +1,90 @@
+"""Models by name. A protocol's code, and the HTTP client, are imported when a model needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+from treadle.core.errors import ConfigError
+from treadle.core.usage import Price
+from treadle.ports import Provider
+from treadle.providers.prices import as_price
+from treadle.providers.services import SERVICES
+from treadle.runtime.slots import Slots
+
+__all__ = ["default_model", "load_model"]
+
+
+def load_model(
+    string: str,
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    context_window: int | None = None,
+    price: Price | Sequence[float] | Mapping[str, float] | None = None,
+    concurrency: int | None = None,
+    **settings: Any,
+) -> Provider:
+    """The model that a string such as `"openai:gpt-4o"` names. Nothing is sent until its first reply.
+
+    Args:
+        base_url: Where the server is, if not at the prefix's usual address.
+        api_key: By default, from the prefix's usual variable. A missing key fails the first reply.
+        context_window: Tokens of input that the model takes. By default, looked up by name.
+        price: A `Price`, its fields as a dict, or dollars per million `(input, output)` tokens. By
+            default, looked up by name.
+        concurrency: The most requests in flight at once, over all runs, loops and threads.
+        settings: `max_tokens`, `temperature`, `top_p`, `stop`, `seed`, `reasoning_effort`, `headers`,
+            `timeout`, `retries` and `stream`. Any other is sent as a field of the request.
+
+    Raises:
+        ConfigError: The string or a setting cannot be used.
+    """
+    if not isinstance(string, str):
+        raise ConfigError(f"A model is named by a string such as 'openai:gpt-4o', not {string!r}.")
+    string = string.strip()
+    prefix, _, model = string.partition(":")
+    if context_window is not None and (not isinstance(context_window, int) or context_window < 1):
+        raise ConfigError(f"context_window is a number of tokens, 1 or more, not {context_window!r}.")
+    rates = as_price(price)
+    slots = None if concurrency is None else Slots(concurrency)
+    provider: Provider
+
+    if prefix == "local":
+        if base_url or api_key:
+            raise ConfigError("A local model has no base_url or api_key. For a server, use openai-chat:NAME.")
+        local = import_module("treadle.providers.local").LocalModel
+        provider = local(model or None, context_window=context_window, price=rates, **settings)
+    elif prefix not in SERVICES and prefix != "litellm":
+        raise ConfigError(_unknown(string, prefix))
+    elif not model:
+        raise ConfigError(f"{string!r} names no model. Write {prefix}:NAME.")
+    elif prefix == "litellm":
+        from treadle.providers.litellm import LiteLLMModel
+
+        provider = LiteLLMModel(string, base_url, api_key, context_window, rates, settings)
+    else:
+        from treadle.providers.http import HttpModel
+
+        provider = HttpModel(string, base_url, api_key, context_window, rates, settings)
+    provider.slots = slots or provider.slots
+    return provider
+
+
+def default_model() -> tuple[str, str] | None:
+    """A model of the first provider whose key is set, and the name of that variable."""
+    for prefix, service in SERVICES.items():
+        if service.default and (variable := service.key_variable()):
+            return f"{prefix}:{service.default}", variable
+    return None
+
+
+def _unknown(string: str, prefix: str) -> str:
+    prefixes = [*SERVICES, "litellm", "local"]
+    guess = get_close_matches(prefix.lower().partition("/")[0], prefixes, 1, 0.75)
+    hint = f" Did you mean {guess[0]}:?" if guess else ""
+    return (
+        f"Unknown model {string!r}.{hint} Write PREFIX:NAME, with one of the prefixes {', '.join(prefixes)}."
+    )

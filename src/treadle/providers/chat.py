@@ -1,0 +1,287 @@
+"""OpenAI's Chat Completions, with the ways in which compatible servers depart from it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from treadle.core.errors import ModelError
+from treadle.core.messages import Assistant, Image, Request, StopReason, ToolCall, ToolResult, ToolSpec, User
+from treadle.core.text import clean
+from treadle.core.usage import Usage
+from treadle.providers import schemas
+from treadle.providers.dialect import EMPTY, Dialect, call_name, encode, image_url, said
+from treadle.providers.reader import Json, Reader, checked, count
+from treadle.providers.services import SERVICES
+from treadle.providers.settings import Settings, merge
+
+BEFORE_SCHEMAS = re.compile(r"gpt-3|gpt-4(-|$)|gpt-4o-2024-05|chatgpt|o1-(mini|preview)")
+"""OpenAI's models that refuse a schema for the answer."""
+
+_STOPS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
+
+
+class _Call(Struct):
+    id: Any
+    name: Any
+    arguments: list[str]
+    extra: Json | None = None
+
+    def precedes(self, id: Any, name: Any, arguments: str) -> bool:
+        """Whether a delta in this call's place begins another: some servers number every call 0, or none."""
+        if not (name and self.name):
+            return False
+        if id and self.id:
+            return bool(id != self.id)
+        so_far = "".join(self.arguments) if arguments.startswith("{") else ""
+        return bool(so_far) and ToolCall.parse("", "", so_far).malformed is None
+
+
+class ChatReader(Reader):
+    def __init__(self, dialect: Dialect, live: bool) -> None:
+        super().__init__(dialect, live)
+        self._calls: list[_Call] = []
+        self._by_index: dict[Any, _Call] = {}
+        self._usage: Json = {}
+        self._field = ""  # The name under which reasoning came.
+        self._native: Json = {}
+        self._refused = False
+
+    def whole(self, body: Json) -> None:
+        if not body.get("choices"):
+            raise ModelError("The reply has no choices.")
+        choice = body["choices"][0]
+        for index, call in enumerate(choice["message"].get("tool_calls") or ()):
+            call["index"] = index
+        self._usage = body.get("usage") or {}
+        self._choice(choice, choice["message"])
+        self.done()
+
+    def event(self, event: Json) -> None:
+        self._usage = event.get("usage") or event.get("x_groq", {}).get("usage") or self._usage
+        for choice in event.get("choices") or ():
+            if not choice.get("index"):
+                self._choice(choice, choice.get("delta") or {})
+
+    def done(self) -> None:
+        self.closed, self.stop = True, self.stop or "end"
+
+    def _choice(self, choice: Json, delta: Json) -> None:
+        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+            self._field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+            self.think(thought)
+        if content := delta.get("content"):
+            self._content(content)
+        if refusal := delta.get("refusal"):
+            self._refused = True
+            self.say(refusal)
+        for call in delta.get("tool_calls") or ():
+            self._call(call)
+        for detail in delta.get("reasoning_details") or ():
+            self._detail(detail)
+            if not thought and detail.get("text"):
+                self.think(detail["text"])
+        for name in ("extra_content", "thinking_blocks"):
+            if delta.get(name):
+                self._native[name] = delta[name]
+        if reason := checked(choice).get("finish_reason"):
+            if reason in _FAILED:
+                raise ModelError(f"The model stopped with {reason!r}.")
+            self.stop = _STOPS.get(reason, self.stop or "end")
+
+    def _content(self, content: str | list[Json]) -> None:
+        if isinstance(content, str):
+            return self.say(content)
+        for part in content:
+            if part["type"] == "text":
+                self.say(part["text"])
+            elif part["type"] == "thinking":
+                self._field = "content"
+                self.think("".join(item.get("text", "") for item in part["thinking"]))
+        return None
+
+    def _call(self, delta: Json) -> None:
+        function = delta.get("function") or {}
+        id, name, arguments = delta.get("id"), function.get("name"), function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else encode(arguments).decode()
+        call = self._by_index.get(delta.get("index"))
+        if call is None or call.precedes(id, name, arguments):
+            self._calls.append(call := _Call(id, name, []))
+        self._by_index[delta.get("index")] = self._by_index[None] = call
+        call.id, call.name = call.id or id, call.name or name
+        call.extra = delta.get("extra_content") or call.extra
+        call.arguments.append(arguments)
+
+    def _detail(self, detail: Json) -> None:
+        """OpenRouter streams a block of reasoning in pieces, and then its signature."""
+        details = self._native.setdefault("reasoning_details", [])
+        last = details[-1] if details else {}
+        same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if not details or not same or "data" in detail or (last.get("signature") and detail.get("text")):
+            details.append(detail)
+            return
+        for name, value in detail.items():
+            if value:
+                last[name] = (last.get(name) or "") + value if name in ("text", "summary") else value
+
+    def finish(self) -> tuple[Usage, Any]:
+        cut, native = self.stop == "length", self._native
+        for call in self._calls:
+            if self.call(call.id, call.name, "".join(call.arguments), cut) and call.extra:
+                native.setdefault("calls", {})[str(len(self.calls) - 1)] = call.extra
+        if ids := [call.id for call in self.calls if call.id and not self.dialect.ids.fullmatch(call.id)]:
+            native["ids"] = ids  # This server made them, so it gets them back as they are.
+        if self._field:
+            native["reasoning"] = self._field
+        if self._refused:
+            self.stop = "refusal"
+        usage, details = self._usage, self._usage.get("prompt_tokens_details")
+        prompt = count(usage, "prompt_tokens")
+        return Usage(
+            input_tokens=prompt,
+            cached_tokens=count(details, "cached_tokens")
+            or count(usage, "prompt_cache_hit_tokens")
+            or count(usage, "cached_tokens"),
+            cache_write_tokens=count(details, "cache_write_tokens")
+            or count(usage, "cache_creation_input_tokens"),
+            # xAI and Gemini leave reasoning out of the completion, but not out of the total.
+            output_tokens=max(
+                count(usage, "completion_tokens"), prompt and count(usage, "total_tokens") - prompt
+            ),
+        ), native if self.calls or self.dialect.service == "deepseek" else None
+
+
+class Chat(Dialect):
+    reader = ChatReader
+    ids = re.compile(r".{1,40}")
+
+    def __init__(self, name: str, service: str, settings: Settings) -> None:
+        super().__init__(name, service, settings)
+        self._openai = service == "openai-chat" and bool(re.match(r"(ft:)?(gpt-\d|o\d|chatgpt)", self.model))
+        newer = self._openai or service == "cerebras" or settings.limit_name == "max_completion_tokens"
+        self._limit_name = "max_completion_tokens" if newer else "max_tokens"
+        self._system = "user" if self.model.startswith(("o1-mini", "o1-preview")) else "system"
+        self._schemas = (
+            service in SERVICES and SERVICES[service].schemas and not BEFORE_SCHEMAS.match(self.model)
+        )
+        if service == "mistral":
+            self.ids = re.compile(r"[A-Za-z0-9]{9}")
+            if "seed" in self.fields:
+                self.fields["random_seed"] = self.fields.pop("seed")
+        if service == "openrouter" and self.model.startswith("anthropic/"):
+            self.fields.setdefault("cache_control", {"type": "ephemeral"})
+
+    def path(self, base: str, stream: bool) -> str:
+        return base.removesuffix("/chat/completions") + "/chat/completions"
+
+    def body(self, request: Request, limit: int | None, stream: bool) -> Json:
+        body: Json = {"model": self.model, "messages": self._messages(request)}
+        if request.tools:
+            body["tools"] = self.tools(request.tools)
+            # DeepSeek refuses to be forced while it thinks, which it does by default.
+            if request.tool_choice == "none" or (
+                request.tool_choice == "required" and self.service != "deepseek"
+            ):
+                body["tool_choice"] = request.tool_choice
+        # Elsewhere than at OpenAI a schema binds the whole reply, so that no call could be made.
+        if (
+            self._schemas
+            and (self._openai or not request.tools)
+            and (form := self.answer_format(request.output_schema))
+        ):
+            body["response_format"] = form
+        if stream:
+            body["stream"] = True
+            if self.service != "mistral":
+                body["stream_options"] = {"include_usage": True}
+        body = merge(body, self.fields)
+        if request.tools and request.tool_choice == "none":
+            body["tool_choice"] = "none"
+        elif "tools" not in body:
+            body = merge(body, {"tool_choice": None, "parallel_tool_calls": None})
+        if limit:
+            body[self._limit_name] = limit
+        return body
+
+    def _messages(self, request: Request) -> list[Any]:
+        messages: list[Any] = []
+        if request.instructions:
+            messages.append({"role": self._system, "content": clean(request.instructions)})
+        # Mistral refuses a user's message straight after a result.
+        bridge = [{"role": "assistant", "content": "Noted."}] if self.service == "mistral" else []
+        images: list[Any] = []
+        after_result = False
+        for piece in self.pieces(request.messages):
+            if piece.role == "tool":
+                images += piece.later
+                after_result = True
+            elif after_result and piece.items:
+                if images or piece.role == "user":
+                    messages += bridge
+                if images:
+                    messages.append({"role": "user", "content": images})
+                    images = []
+                after_result = False
+            messages += piece.items
+        return [*messages, *bridge, {"role": "user", "content": images}] if images else messages
+
+    def user(self, message: User) -> list[Json]:
+        text = said(message)
+        return [{"role": "user", "content": _parts(text, *message.images) if message.images else text}]
+
+    def assistant(self, message: Assistant) -> list[Json]:
+        if not message.tool_calls and not message.text.strip():
+            return []
+        native = self.own(message) or {}
+        item: Json = {"role": "assistant"}
+        if message.text or not self._openai:  # Some chat templates fail without content.
+            item["content"] = message.text
+        if message.tool_calls:
+            item["tool_calls"] = [self._call(call, message) for call in message.tool_calls]
+            for position, call in enumerate(item["tool_calls"]):
+                if extra := native.get("calls", {}).get(str(position)):
+                    call["extra_content"] = extra
+        if self.service == "deepseek":  # It wants the field even on another model's turn.
+            item["reasoning_content"] = ""
+        if (field := native.get("reasoning")) == "content":
+            thinking = {"type": "thinking", "thinking": _parts(message.reasoning)}
+            item["content"] = [thinking, *_parts(message.text)]
+        elif field:
+            item[field] = message.reasoning
+        return [
+            item
+            | {n: native[n] for n in ("reasoning_details", "extra_content", "thinking_blocks") if n in native}
+        ]
+
+    def _call(self, call: ToolCall, turn: Assistant) -> Json:
+        function = {"name": call_name(call.name), "arguments": encode(call.arguments).decode()}
+        return {"id": self._id(call.id, turn), "type": "function", "function": function}
+
+    def _id(self, id: str, turn: Assistant) -> str:
+        return id if turn.native and id in (self.own(turn) or {}).get("ids", ()) else self.call_id(id)
+
+    def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
+        id = self._id(message.call_id, turn)
+        text = message.text or ("(see the images that follow)" if message.images else EMPTY)
+        later = _parts(f"Images from the result of call {id}:", *message.images) if message.images else []
+        return [{"role": "tool", "tool_call_id": id, "content": text}], later
+
+    def tool(self, spec: ToolSpec) -> Json:
+        function = {"name": spec.name, "description": spec.description}
+        return {"type": "function", "function": function | {"parameters": schemas.for_tool(spec.parameters)}}
+
+    def format(self, schema: Json) -> Json | None:
+        strict = schemas.closed(schema)
+        return strict and {
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "strict": True, "schema": strict},
+        }
+
+
+def _parts(text: str, *images: Image) -> list[Json]:
+    parts: list[Json] = [{"type": "text", "text": text}] if text else []
+    return parts + [{"type": "image_url", "image_url": {"url": image_url(image)}} for image in images]

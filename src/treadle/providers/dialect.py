@@ -1,0 +1,178 @@
+"""How a request is written in one protocol. Each message and tool is encoded once, and its bytes reused."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from treadle.core.messages import Assistant, Image, Message, Native, Request, ToolResult, ToolSpec, User
+from treadle.ports import IMAGE_TOKENS
+from treadle.providers.reader import Json, Reader
+from treadle.providers.settings import Settings
+
+encode = msgspec.json.Encoder().encode
+
+EMPTY = "(empty)"
+"""Stands in for a text that is blank, where a protocol forbids that."""
+
+_NOBODY = Assistant()
+
+
+class Piece(Struct, gc=False):
+    """One message, encoded. `later` is what must wait until all of the turn's results are through."""
+
+    role: str
+    items: list[Raw]
+    later: list[Raw]
+    image_tokens: int  # What its images count for, less their bytes.
+    basis: Native | None  # A result is written to match its turn, and again if that changes.
+
+
+class Dialect:
+    """One model's way of writing requests. It does no I/O."""
+
+    reader: ClassVar[type[Reader]]
+    ids = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+    def __init__(self, name: str, service: str, settings: Settings) -> None:
+        self.name = name
+        self.model = name.partition(":")[2]
+        self.service = service
+        self.fields = dict(settings.fields)
+        self._key = f"{name} at {service}"
+        self._format: tuple[Json | None, Raw | None] = (None, None)
+
+    def path(self, base: str, stream: bool) -> str:
+        """Where requests go, given the path of the base URL."""
+        raise NotImplementedError
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"} if key else {}
+
+    def body(self, request: Request, limit: int | None, stream: bool) -> Json:
+        raise NotImplementedError
+
+    def user(self, message: User) -> list[Json]:
+        raise NotImplementedError
+
+    def assistant(self, message: Assistant) -> list[Json]:
+        raise NotImplementedError
+
+    def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
+        """The result's own items, and those that follow the turn's last result."""
+        raise NotImplementedError
+
+    def tool(self, spec: ToolSpec) -> Json:
+        raise NotImplementedError
+
+    def format(self, schema: Json) -> Json | None:
+        """The protocol's way to demand this schema, if it can."""
+        raise NotImplementedError
+
+    def pieces(self, messages: Sequence[Message]) -> list[Piece]:
+        key, turn, pieces = self._key, _NOBODY, []
+        for message in messages:
+            if type(message) is Assistant:
+                turn = message
+            piece = message.__dict__.get(key)
+            if piece is None or piece.basis is not turn.native:
+                piece = message.__dict__[key] = self._piece(message, turn)
+            pieces.append(piece)
+        return pieces
+
+    def _piece(self, message: Message, turn: Assistant) -> Piece:
+        if isinstance(message, Assistant):
+            return Piece("assistant", _raw(self.assistant(message)), [], 0, turn.native)
+        items, later = (self.user(message), []) if isinstance(message, User) else self.result(message, turn)
+        tokens = sum(
+            IMAGE_TOKENS - len(source[1]) if (source := inline(i)) else IMAGE_TOKENS for i in message.images
+        )
+        return Piece(message.role, _raw(items), _raw(later), tokens, turn.native)
+
+    def tools(self, specs: Sequence[ToolSpec]) -> list[Raw]:
+        key = self._key
+        for spec in specs:
+            if key not in spec.__dict__:
+                spec.__dict__[key] = Raw(encode(self.tool(spec)))
+        return [spec.__dict__[key] for spec in specs]
+
+    def answer_format(self, schema: Json | None) -> Raw | None:
+        """`format`, encoded and kept, since a run asks for the same schema at every step."""
+        if schema is None:
+            return None
+        known, encoded = self._format
+        if known is not schema:
+            value = self.format(schema)
+            encoded = None if value is None else Raw(encode(value))
+            self._format = (schema, encoded)
+        return encoded
+
+    def own(self, message: Assistant) -> Any:
+        """The message's native data, if this model made it."""
+        return message.native.data if message.native and message.native.source == self.name else None
+
+    def weave(self, message: Assistant) -> Iterator[tuple[str, Json, Any]]:
+        """A turn in the order that the model wrote it: each part's kind, native fields and content.
+
+        Text and calls come from the message, not from the layout, since a hook or the engine may have
+        changed them.
+        """
+        layout = self.own(message) or ()
+        text, calls = message.text, list(message.tool_calls)
+        slots = sum(kind == "text" for kind, _, _ in layout)
+        for kind, fields, size in layout:
+            if kind == "block":
+                yield kind, fields, None
+            elif kind == "text":
+                slots -= 1
+                part, text = (text[:size], text[size:]) if slots else (text, "")
+                if part:
+                    yield kind, fields, part
+            elif calls:
+                if text and not slots:
+                    yield "text", {}, text
+                    text = ""
+                yield kind, fields, calls.pop(0)
+        if text:
+            yield "text", {}, text
+        for call in calls:
+            yield "call", {}, call
+
+    def call_id(self, id: str) -> str:
+        """`id` if the provider takes it, and otherwise a stand-in that is the same every time."""
+        if self.ids.fullmatch(id):
+            return id
+        # Nine letters and digits suit every provider.
+        return re.sub(r"\W", "", b64encode(sha256(id.encode(errors="replace")).digest()).decode())[:9]
+
+
+def call_name(name: str) -> str:
+    """A name that a model made up must not get the whole history refused."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+
+
+def said(message: User) -> str:
+    """The user's text. It is empty only beside an image."""
+    return message.text if message.text.strip() else "" if message.images else EMPTY
+
+
+def inline(image: Image) -> tuple[str, str] | None:
+    """An image's media type and base64, unless the provider is to fetch it."""
+    if not image.url:
+        return image.media_type, b64encode(image.data).decode()
+    header, base64, data = image.url.partition(";base64,")
+    return (header[5:], data) if base64 and header.startswith("data:") else None
+
+
+def image_url(image: Image) -> str:
+    return image.url or f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
+
+
+def _raw(items: list[Json]) -> list[Raw]:
+    return [Raw(encode(item)) for item in items]

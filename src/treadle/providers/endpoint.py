@@ -1,0 +1,64 @@
+"""Where a model's requests go: the base URL and the proxy, each worked out once."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.request import getproxies, proxy_bypass
+
+from yarl import URL
+
+from treadle.core.errors import ConfigError
+from treadle.providers.services import SERVICES, Service
+
+
+def base_url(service: Service, given: object) -> URL:
+    text = str(given or os.environ.get(service.url_variable, "")).strip() or service.url
+    ollama = service is SERVICES["ollama"]
+    try:
+        if ollama and "://" not in text:  # OLLAMA_HOST is often a bare host, or a host and port.
+            text = f"http://{text}" if URL(f"//{text}").explicit_port else f"http://{text}:11434"
+        url = URL(text)
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        source = "base_url" if given else service.url_variable  # The value may hold a key.
+        raise ConfigError(f"{source} must be an http or https URL, such as {service.url}.")
+    return url.with_path("/v1", keep_query=True) if ollama and url.path == "/" else url
+
+
+def speaker(prefix: str, url: URL) -> str:
+    """The row whose quirks apply: `openai-chat:` may point at a service that has its own."""
+    if prefix == "openai-chat":
+        for name, service in SERVICES.items():
+            if service.protocol == "chat" and URL(service.url).origin() == url.origin():
+                return name
+    return prefix
+
+
+def proxy_for(url: URL) -> URL | None:
+    """The proxy that the environment names. aiohttp's `trust_env` would look it up for every request."""
+    proxies = getproxies()
+    text = proxies.get(url.scheme) or proxies.get("all")
+    if not text or proxy_bypass(f"{url.host}:{url.port}") or proxy_bypass(url.host or ""):
+        return None
+    try:
+        proxy = URL(text if "://" in text else f"http://{text}")
+    except ValueError:
+        proxy = URL()
+    if proxy.scheme not in ("http", "https") or not proxy.host:
+        raise ConfigError(
+            f"The proxy for {url.host} is not an http or https URL. Set {url.scheme.upper()}_PROXY to one, "
+            "or add the host to NO_PROXY."
+        )
+    return proxy
+
+
+def secrets(url: URL) -> list[str]:
+    """The parts of a URL that may be keys, as they are written and as they are meant."""
+    values = [
+        value
+        for name, value in url.query.items()
+        if re.search("key|token|sig|secret|code|auth|pass", name, re.I)
+    ]
+    return [*values, url.password or url.user or "", url.raw_password or ""]

@@ -1,0 +1,143 @@
+"""What all models outside this process share: settings, a price, a window, and one attempt's frame."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from msgspec.structs import force_setattr, replace
+
+from treadle.core.errors import ModelError
+from treadle.core.messages import Reply, Request
+from treadle.core.text import clean, clip
+from treadle.core.usage import Price
+from treadle.ports import Emit, Provider
+from treadle.providers.dialect import Dialect, encode
+from treadle.providers.reader import Reader
+from treadle.providers.settings import Settings
+from treadle.runtime import keys
+from treadle.runtime.slots import Slots
+from treadle.runtime.threads import in_thread
+
+MAX_REPLY_BYTES = 64 << 20
+STREAM_SILENCE, PLAIN_SILENCE = 120.0, 600.0
+"""Seconds without a byte after which an attempt has stalled. A plain reply is silent until it is complete."""
+
+_loading = Slots(1)
+
+
+class HostedModel(Provider):
+    """A subclass sends the request, in `send`, and knows where to find the price, in `look_up`."""
+
+    def __init__(self, dialect: Dialect, settings: Settings, window: int | None, price: Price | None) -> None:
+        self.name = dialect.name
+        self.dialect = dialect
+        self.settings = settings
+        self.max_tokens = settings.max_tokens
+        if settings.retries is not None:
+            self.retries = settings.retries
+        self._window, self._price = window, price
+        self._loaded = False
+        self._secrets: set[str] = set()
+        for name, value in settings.headers.items():
+            if any(word in name.lower() for word in ("auth", "key", "token", "secret", "cookie")):
+                self.conceal(value.rpartition(" ")[2])
+
+    def __repr__(self) -> str:
+        return f"<model {self.name}>"
+
+    def look_up(self) -> tuple[Price | None, int | None]:
+        raise NotImplementedError
+
+    async def send(self, body: bytes, stream: bool, reader: Reader, emit: Emit | None) -> Reply:
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """The slow part of setting up. It blocks, and may run twice."""
+        if self._price is None or self._window is None:
+            price, window = self.look_up()
+            self._price, self._window = self._price or price, self._window or window
+        self._loaded = True
+
+    @property
+    def price(self) -> Price | None:
+        if self._price is None and not self._loaded:
+            self.load()
+        return self._price
+
+    @property
+    def context_window(self) -> int | None:
+        if self._window is None and not self._loaded:
+            self.load()
+        return self._window
+
+    async def __aenter__(self) -> Self:
+        if not self._loaded:
+            async with _loading:  # One thread does it, however many runs start at once.
+                if not self._loaded:
+                    await in_thread(self.load)
+        return self
+
+    def measure(self, request: Request) -> int:
+        images = sum([piece.image_tokens for piece in self.dialect.pieces(request.messages)])
+        return len(self._encode(request, stream=True)) + images
+
+    def _encode(self, request: Request, stream: bool) -> bytes:
+        return encode(self.dialect.body(request, request.max_tokens or self.max_tokens, stream))
+
+    async def reply(self, request: Request, emit: Emit | None = None) -> Reply:
+        if self.slots is None:
+            return await self._attempt(request, emit)
+        async with self.slots:
+            return await self._attempt(request, emit)
+
+    async def _attempt(self, request: Request, emit: Emit | None) -> Reply:
+        stream = emit is not None if self.settings.stream is None else self.settings.stream
+        reader = self.dialect.reader(self.dialect, emit is not None)
+        try:
+            async with self:
+                reply = await self.send(self._encode(request, stream), stream, reader, emit)
+        except ModelError as error:
+            raise self._explained(error) from None
+        if self._price is not None and reply.usage.tokens:
+            force_setattr(reply, "usage", replace(reply.usage, usd=self._price.cost(reply.usage)))
+        return reply
+
+    def silence(self, stream: bool) -> float:
+        return self.settings.timeout or (STREAM_SILENCE if stream else PLAIN_SILENCE)
+
+    def conceal(self, secret: str) -> None:
+        keys.remember(secret)
+        if len(secret) >= 6:  # Anything shorter is a placeholder, and would match ordinary words.
+            self._secrets.add(secret)
+
+    def _scrub(self, text: str) -> str:
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "[key]")
+        return keys.redact(clean(text))
+
+    def _explained(self, error: ModelError) -> ModelError:
+        """The error, saying whose it is, and without any key that the server echoed."""
+        error.request_id = error.request_id and self._scrub(error.request_id)[:200]
+        error.feedback = error.feedback and self._scrub(error.feedback)
+        facts = [
+            f"HTTP {error.status}" if error.status else "",
+            error.request_id and f"request {error.request_id}",
+        ]
+        note = f" ({', '.join(filter(None, facts))})" if any(facts) else ""
+        error.args = (f"{self.name}: {clip(self._scrub(str(error)).strip(), 2000)}{note}",)
+        error.__context__ = None  # The client's own error holds the request's headers.
+        return error
+
+
+def too_large() -> ModelError:
+    return ModelError(
+        f"The reply is larger than {MAX_REPLY_BYTES >> 20} MiB, and was refused.", retryable=False
+    )
+
+
+def pass_on(reader: Reader, emit: Emit | None) -> None:
+    """Emit what the reader has gathered. Apart from reading, so that the caller's errors stay theirs."""
+    if emit is not None:
+        for delta in reader.deltas:
+            emit(delta)
+        reader.deltas.clear()

@@ -1,0 +1,222 @@
+"""The HTTP layer under every protocol: sessions, limits on size and silence, and broken connections."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from base64 import b64encode
+from contextlib import suppress
+from importlib import import_module
+from io import BytesIO
+from typing import Any, Self
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from treadle.core.errors import ConfigError, ModelError
+from treadle.core.messages import Reply
+from treadle.core.usage import Price
+from treadle.ports import Emit
+from treadle.providers import endpoint, prices
+from treadle.providers.failures import failure
+from treadle.providers.hosted import MAX_REPLY_BYTES, HostedModel, pass_on, too_large
+from treadle.providers.reader import MISSHAPEN, Reader, checked, decode
+from treadle.providers.services import SERVICES
+from treadle.providers.settings import Settings
+from treadle.providers.sse import EventParser
+
+CONNECT_SECONDS = 30.0
+MAX_ERROR_BYTES = 1 << 20
+
+
+class _Hold:
+    """One event loop's session, and how many are using it."""
+
+    users = 0
+    session: aiohttp.ClientSession | None = None
+
+
+class HttpModel(HostedModel):
+    """A model behind one of the protocols. Its connections stay open while anyone has it entered."""
+
+    def __init__(
+        self,
+        name: str,
+        base_url: str | None,
+        api_key: str | None,
+        window: int | None,
+        price: Price | None,
+        given: dict[str, Any],
+    ) -> None:
+        prefix = name.partition(":")[0]
+        self._service = service = SERVICES[prefix]
+        base, settings = endpoint.base_url(service, base_url), Settings(given)
+        dialect = getattr(import_module(f"treadle.providers.{service.protocol}"), service.protocol.title())
+        super().__init__(dialect(name, endpoint.speaker(prefix, base), settings), settings, window, price)
+        self._base, self._origin = base, base.origin()
+        self._proxy = endpoint.proxy_for(base)
+        for secret in endpoint.secrets(base) + endpoint.secrets(self._proxy or URL()):
+            self.conceal(secret)
+        self._routes = {stream: self._route(stream) for stream in (False, True)}
+        self._holds: dict[asyncio.AbstractEventLoop, _Hold] = {}
+        self._key_source = "api_key" if api_key is not None else ""
+        self._headers = self._authorise(api_key)
+
+    def _route(self, stream: bool) -> tuple[URL, aiohttp.ClientTimeout]:
+        url = self._origin.join(URL(self.dialect.path(self._base.path.rstrip("/"), stream)))
+        silence = self.silence(stream)
+        timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_SECONDS, silence), sock_read=silence)
+        return url.update_query(self._base.query), timeout
+
+    def _authorise(self, key: str | None) -> CIMultiDict[str] | None:
+        """The headers of every request, or `None` if they need a key and there is none."""
+        if key is None and (variable := self._service.key_variable()):
+            key, self._key_source = os.environ[variable], variable
+        if not isinstance(key, str | None) or not (key or "").strip().isprintable():
+            raise ConfigError(f"{self._key_source} must be one line of text.")
+        key = (key or "").strip()
+        self.conceal(key)
+        official = self._origin.scheme == "https" and self._origin == URL(self._service.url).origin()
+        if official and not (key or self._secrets):
+            return None
+        headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "treadle"})
+        headers.update(self.dialect.headers(key))
+        if self._base.user or self._base.password:
+            login = b64encode(f"{self._base.user or ''}:{self._base.password or ''}".encode()).decode()
+            self.conceal(login)
+            headers["Authorization"] = f"Basic {login}"
+        headers.update(self.settings.headers)
+        return headers
+
+    def look_up(self) -> tuple[Price | None, int | None]:
+        long_cache = "1h" in str(self.dialect.fields.get("cache_control"))
+        url = f"{self._origin}{self._base.path}"
+        return prices.look_up(self.dialect.model, self._service.catalogue, url, long_cache)
+
+    async def __aenter__(self) -> Self:
+        if not self._loaded:
+            await super().__aenter__()
+        loop = asyncio.get_running_loop()
+        if loop not in self._holds:
+            self._holds[loop] = _Hold()
+        self._holds[loop].users += 1
+        return self
+
+    async def __aexit__(self, *exc: object) -> None:
+        loop = asyncio.get_running_loop()
+        hold = self._holds[loop]
+        hold.users -= 1
+        if not hold.users:
+            del self._holds[loop]
+            if hold.session is not None:
+                await hold.session.close()
+
+    def _session(self) -> aiohttp.ClientSession:
+        hold = self._holds[asyncio.get_running_loop()]
+        if hold.session is None:
+            connector = aiohttp.TCPConnector(limit=0)  # Only `concurrency` bounds requests.
+            hold.session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        return hold.session
+
+    async def send(self, body: bytes, stream: bool, reader: Reader, emit: Emit | None) -> Reply:
+        self._headers = self._headers or self._authorise(None)  # The key may have been set since.
+        if self._headers is None:
+            raise ModelError(f"There is no API key. {self._key_advice()}", "auth")
+        url, timeout = self._routes[stream]
+        response = None
+        try:
+            async with self._session().post(
+                url,
+                data=body if len(body) < 1 << 20 else BytesIO(body),  # aiohttp warns of large bytes.
+                headers=self._headers,
+                timeout=timeout,
+                proxy=self._proxy,
+                allow_redirects=False,  # The key and the conversation go only where the user said.
+            ) as response:
+                if response.status >= 300:
+                    raise await self._rejection(response)
+                return await _read(response, reader, emit)
+        except (aiohttp.ClientError, ModelError) as cause:
+            error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
+        if response is not None:
+            ids = (response.headers.get(name) for name in ("x-request-id", "request-id", "apim-request-id"))
+            error.request_id = error.request_id or next(filter(None, ids), None)
+        raise error
+
+    def _key_advice(self) -> str:
+        if self._key_source:
+            return f"Check the key in {self._key_source}."
+        return f"Set {' or '.join(self._service.key_variables)}, or pass api_key= to load_model."
+
+    async def _rejection(self, response: aiohttp.ClientResponse) -> ModelError:
+        if response.status < 400:
+            message = (
+                f"{self._origin} redirects, and that is not followed. Set base_url to the final address."
+            )
+            return ModelError(message, "bad_request", status=response.status)
+        data = b""
+        with suppress(aiohttp.ClientError):  # The status says enough.
+            while len(data) < MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+                data += chunk
+        try:
+            error = failure(decode(data.strip().removeprefix(b"data:")), response.status, response.headers)
+        except MISSHAPEN:
+            error = failure(
+                " ".join(data.decode(errors="replace").split()), response.status, response.headers
+            )
+        if error.kind == "auth":
+            error.args = (f"{str(error).rstrip('. ')}. {self._key_advice()}",)
+        return error
+
+    def _broken(self, cause: aiohttp.ClientError, stream: bool) -> ModelError:
+        where = (
+            f"{self._origin} through the proxy {self._proxy.origin()}" if self._proxy else str(self._origin)
+        )
+        # The text of some of aiohttp's errors has the whole URL in it.
+        if isinstance(cause, aiohttp.ClientHttpProxyError):
+            return failure(f"Cannot reach {where}: {cause.message}.", cause.status)
+        if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            tls = isinstance(cause, aiohttp.ClientSSLError)
+            why = getattr(cause, "os_error", "no answer")
+            if isinstance(why, ConnectionRefusedError):
+                why = "connection refused"
+            message = f"Cannot connect to {where}: {why}. Check that the server is up and the address right."
+            return ModelError(message, retryable=not tls, free=True)
+        if isinstance(cause, TimeoutError):
+            return ModelError(f"{where} sent nothing for {self.silence(stream):g} s. timeout= allows longer.")
+        return ModelError(f"The connection to {where} broke off ({type(cause).__name__}).")
+
+
+async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | None) -> Reply:
+    """Read a reply by its content type, whichever was asked for."""
+    if (response.content_length or 0) > MAX_REPLY_BYTES:
+        raise too_large()
+    events = EventParser() if "event-stream" in response.headers.get("Content-Type", "").lower() else None
+    content, chunks, size, reply = response.content, [], 0, None
+    while reply is None:
+        chunk = await content.readany()
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise too_large()
+        data = chunk
+        try:
+            if events is not None:
+                for data in events.feed(chunk):
+                    if not reader.closed:
+                        reader.read_event(data)
+            elif chunk:
+                chunks.append(chunk)
+            else:
+                reader.whole(checked(decode(data := b"".join(chunks))))
+            if reader.closed or not chunk:
+                reply = reader.reply()
+        except MISSHAPEN:
+            text = " ".join(data[:MAX_ERROR_BYTES].decode(errors="replace").split())
+            raise ModelError(f"The reply is cut short, or is not of this protocol: {text!r}") from None
+        finally:
+            pass_on(reader, emit)
+    if not content.is_eof():  # A connection can be used again only if it is read to its end.
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(0.1):
+                await content.read(MAX_ERROR_BYTES)
+    return reply

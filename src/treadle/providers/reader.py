@@ -1,0 +1,119 @@
+"""How a reply is read, whole or from a stream. Each protocol has its subclass."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from treadle.core.errors import ModelError
+from treadle.core.events import Delta, ReasoningDelta, TextDelta
+from treadle.core.messages import Native, Reply, StopReason, ToolCall
+from treadle.core.text import clean
+from treadle.core.usage import Usage
+from treadle.providers.failures import failure
+
+if TYPE_CHECKING:
+    from treadle.providers.dialect import Dialect
+
+Json = dict[str, Any]
+
+MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+"""What reading raises when a reply is not of the protocol's shape."""
+
+_decode = msgspec.json.Decoder().decode
+
+
+def decode(data: bytes) -> Any:
+    try:
+        return _decode(data)
+    except ValueError:  # Servers do cut an emoji in half, which only the standard parser lets through.
+        return json.loads(data.decode("utf-8-sig", "replace"))
+
+
+def count(figures: Json | None, name: str) -> int:
+    """A token count that may be absent or null."""
+    return min(max(0, int(figures.get(name) or 0)), 1 << 40) if figures else 0
+
+
+class Reader:
+    """Gathers one reply.
+
+    `layout` lists its parts in order, each as `[kind, native fields, characters]`. A `"block"` is kept
+    verbatim; `"text"` and `"call"` only mark places, so that nothing is stored twice.
+    """
+
+    def __init__(self, dialect: Dialect, live: bool) -> None:
+        self.dialect = dialect
+        self.live = live
+        self.deltas: list[Delta] = []
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+        self.calls: list[ToolCall] = []
+        self.layout: list[list[Any]] = []
+        self.stop: StopReason | None = None  # Until the provider says that the reply is complete.
+        self.closed = False  # Nothing more will come.
+        self._halves: dict[type[Delta], str] = {}
+
+    def event(self, event: Json) -> None:
+        """Take one event of a stream."""
+        raise NotImplementedError
+
+    def whole(self, body: Any) -> None:
+        """Take a reply that was not streamed."""
+        raise NotImplementedError
+
+    def finish(self) -> tuple[Usage, Any]:
+        """Complete `text`, `reasoning` and `calls`. Returns the usage, and native data if any is needed."""
+        raise NotImplementedError
+
+    def read_event(self, data: bytes) -> None:
+        if data == b"[DONE]":
+            self.done()
+        else:
+            self.event(checked(decode(data)))
+
+    def done(self) -> None:
+        self.closed = True
+
+    def say(self, text: str) -> None:
+        self.text.append(text)
+        if self.live:
+            self.show(TextDelta, text)
+
+    def think(self, text: str) -> None:
+        self.reasoning.append(text)
+        if self.live:
+            self.show(ReasoningDelta, text)
+
+    def show(self, kind: type[Delta], text: str) -> None:
+        text = self._halves.pop(kind, "") + text
+        if "\ud800" <= text[-1:] <= "\udbff":  # The emoji's other half is in the next delta.
+            text, self._halves[kind] = text[:-1], text[-1]
+        if text:
+            self.deltas.append(kind(clean(text)))
+
+    def call(self, id: Any, name: Any, arguments: object, cut: bool = False) -> bool:
+        """Add a call, unless the token limit may have `cut` it and it is not plainly complete."""
+        call = ToolCall.parse(str(id or ""), str(name or ""), arguments)
+        if cut and (call.malformed is not None or not arguments):
+            return False
+        self.calls.append(call)
+        return True
+
+    def reply(self) -> Reply:
+        if self.stop is None:
+            raise ModelError("The reply broke off before its end.")
+        usage, data = self.finish()
+        native = None
+        if data:  # In the form that it will have when it is read back from a journal.
+            native = Native(self.dialect.name, _decode(clean(json.dumps(data, ensure_ascii=False))))
+        return Reply("".join(self.text), self.calls, usage, self.stop, "".join(self.reasoning), native)
+
+
+def checked(body: Any) -> Any:
+    """`body`, unless it is an error that came under status 200."""
+    if isinstance(body, dict) and (body.get("error") or body.get("type") == "error"):
+        raise failure(body)
+    return body

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from tests.providers.server import Server
+from treadle.providers.services import SERVICES
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_settings(monkeypatch):
+    """A developer's keys, base URLs and proxies must play no part in the protocol tests."""
+    names = {name for row in SERVICES.values() for name in (*row.key_variables, row.url_variable) if name}
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("no_proxy", ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])))
+
+
+@pytest.fixture
+def server():
+    with Server() as server:
+        yield server

@@ -1,0 +1,122 @@
+"""Real traffic, recorded by other projects' test suites, replayed over a socket."""
+
+import json
+import random
+import re
+
+import pytest
+
+from tests.conftest import SHARED, needs_shared
+from tests.providers.server import Answer, Server
+from treadle.core.errors import ModelError
+from treadle.core.events import ReasoningDelta, TextDelta
+from treadle.core.messages import Request, User
+from treadle.providers import load_model
+from treadle.providers.services import SERVICES
+
+pytestmark = needs_shared
+
+PREFIXES = {"openai-responses": "openai"}
+FILES = sorted((SHARED / "wire").glob("*/*.json"))
+QUESTION = Request([User("Hello")])
+
+
+def each(keep=lambda exchanges: True):
+    paths = [path for path in FILES if keep(json.loads(path.read_bytes())["exchanges"])]
+    return pytest.mark.parametrize("path", paths, ids=[f"{p.parent.name}/{p.stem}" for p in paths])
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server() as server:
+        yield server
+
+
+def recording(path, server):
+    data = json.loads(path.read_bytes())
+    prefix = PREFIXES.get(data["protocol"], data["protocol"])
+    if (
+        prefix == "openai-chat"
+        and data["provider"] in SERVICES
+        and SERVICES[data["provider"]].protocol == "chat"
+    ):
+        prefix = data["provider"]
+    return load_model(f"{prefix}:recorded", base_url=server.url, price=0, context_window=9999), data[
+        "exchanges"
+    ]
+
+
+def answer(exchange, **changes):
+    response = exchange["response"]
+    fields = {
+        "body": response["body"],
+        "status": response["status"],
+        "content_type": response["content_type"],
+    }
+    return Answer(**fields | changes)
+
+
+def streamed(exchange):
+    return "event-stream" in exchange["response"]["content_type"] and "error" not in exchange["expect"]
+
+
+async def outcome(model, emit=None):
+    try:
+        reply = await model.reply(QUESTION, emit)
+    except ModelError as error:
+        return {"error": error.kind}, None
+    return {
+        "text": reply.text,
+        "tool_calls": [
+            {"id": c.id or None, "name": c.name, "arguments": c.arguments} for c in reply.tool_calls
+        ],
+        "input_tokens": reply.usage.input_tokens,
+        "cached_tokens": reply.usage.cached_tokens,
+        "output_tokens": reply.usage.output_tokens,
+        "stop_reason": reply.stop_reason,
+    }, reply
+
+
+@each()
+async def test_every_reply_reads_as_expected_however_its_bytes_are_cut(path, server):
+    model, exchanges = recording(path, server)
+    chance = random.Random(path.name)
+    async with model:
+        for exchange in exchanges:
+            expected = {name: 0 if value is None else value for name, value in exchange["expect"].items()}
+            size = len(answer(exchange).data)
+            server.script(answer(exchange), answer(exchange, cuts=chance.sample(range(size), 6)))
+            deltas = []
+            assert (await outcome(model))[0] == expected
+            seen, reply = await outcome(model, deltas.append)
+            assert seen == expected
+            if reply:
+                assert "".join(d.text for d in deltas if isinstance(d, TextDelta)) == reply.text
+                thoughts = "".join(d.text for d in deltas if isinstance(d, ReasoningDelta))
+                assert thoughts.split() == reply.reasoning.split()
+
+
+END = re.compile(
+    rb'"finish_reason": ?"\w|\[DONE\]|"(finishReason|blockReason)"|"type": ?"message_stop"'
+    rb'|"type": ?"response\.(completed|incomplete)"'
+)
+
+
+@each(lambda exchanges: any(map(streamed, exchanges)))
+async def test_a_stream_cut_short_of_its_end_is_a_failed_attempt(path, server):
+    model, exchanges = recording(path, server)
+    chance = random.Random(path.name)
+    async with model:
+        for exchange in filter(streamed, exchanges):
+            data = answer(exchange).data
+            end = END.search(data).start()
+            boundaries = [0, *(gap.end() for gap in re.finditer(rb"\r?\n\r?\n", data[:end]))]
+            for cut in {end, boundaries[-1], chance.choice(boundaries), *chance.sample(range(end), 2)}:
+                server.script(answer(exchange, body=data[:cut], end=chance.choice(["close", "drop"])))
+                with pytest.raises(ModelError) as caught:
+                    await model.reply(QUESTION, lambda delta: None)
+                assert (caught.value.kind, caught.value.retryable, caught.value.free) == (
+                    "server",
+                    True,
+                    False,
+                )
