@@ -17,9 +17,6 @@ from treadle.providers.reader import Json, Reader, checked, count
 from treadle.providers.services import SERVICES
 from treadle.providers.settings import Settings, merge
 
-BEFORE_SCHEMAS = re.compile(r"gpt-3|gpt-4(-|$)|gpt-4o-2024-05|chatgpt|o1-(mini|preview)")
-"""OpenAI's models that refuse a schema for the answer."""
-
 _STOPS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
 
@@ -81,12 +78,13 @@ class ChatReader(Reader):
         for call in delta.get("tool_calls") or ():
             self._call(call)
         for detail in delta.get("reasoning_details") or ():
-            self._detail(detail)
+            self._detail("reasoning_details", detail)
             if not thought and detail.get("text"):
                 self.think(detail["text"])
-        for name in ("extra_content", "thinking_blocks"):
-            if delta.get(name):
-                self._native[name] = delta[name]
+        for block in delta.get("thinking_blocks") or ():
+            self._detail("thinking_blocks", block)
+        if extra := delta.get("extra_content"):
+            self._native["extra_content"] = extra
         if reason := checked(choice).get("finish_reason"):
             if reason in _FAILED:
                 raise ModelError(f"The model stopped with {reason!r}.")
@@ -116,17 +114,21 @@ class ChatReader(Reader):
         call.extra = delta.get("extra_content") or call.extra
         call.arguments.append(arguments)
 
-    def _detail(self, detail: Json) -> None:
-        """OpenRouter streams a block of reasoning in pieces, and then its signature."""
-        details = self._native.setdefault("reasoning_details", [])
+    def _detail(self, field: str, detail: Json) -> None:
+        """OpenRouter and LiteLLM stream a block of reasoning in pieces, and then its signature."""
+        details = self._native.setdefault(field, [])
         last = details[-1] if details else {}
         same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
-        if not details or not same or "data" in detail or (last.get("signature") and detail.get("text")):
+        text = detail.get("text") or detail.get("thinking")
+        if not details or not same or "data" in detail or (last.get("signature") and text):
             details.append(detail)
             return
+        if text and detail.get("signature") and text == (last.get("text") or last.get("thinking")):
+            last.clear()  # The signature came with the whole text again.
         for name, value in detail.items():
-            if value:
-                last[name] = (last.get(name) or "") + value if name in ("text", "summary") else value
+            if value or name not in last:
+                joined = name in ("text", "summary", "thinking") and last.get(name)
+                last[name] = last[name] + value if joined else value
 
     def finish(self) -> tuple[Usage, Any]:
         cut, native = self.stop == "length", self._native
@@ -166,7 +168,7 @@ class Chat(Dialect):
         self._limit_name = "max_completion_tokens" if newer else "max_tokens"
         self._system = "user" if self.model.startswith(("o1-mini", "o1-preview")) else "system"
         self._schemas = (
-            service in SERVICES and SERVICES[service].schemas and not BEFORE_SCHEMAS.match(self.model)
+            service in SERVICES and SERVICES[service].schemas and not schemas.TOO_OLD.match(self.model)
         )
         if service == "mistral":
             self.ids = re.compile(r"[A-Za-z0-9]{9}")

@@ -21,6 +21,9 @@ encode = msgspec.json.Encoder().encode
 EMPTY = "(empty)"
 """Stands in for a text that is blank, where a protocol forbids that."""
 
+THINKING_TOKENS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 6144, "high": 15_000}
+"""What `reasoning_effort` means to a model that takes a budget."""
+
 _NOBODY = Assistant()
 
 

@@ -1,0 +1,241 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.core.messages import Assistant, Image, Message, Request, StopReason, ToolResult, ToolSpec, User
+from treadle.core.text import clean
+from treadle.core.usage import Usage
+from treadle.providers import schemas
+from treadle.providers.dialect import EMPTY, THINKING_TOKENS, Dialect, call_name, inline, said
+from treadle.providers.reader import Json, Reader, count, decode
+from treadle.providers.settings import Settings, merge
+
+DEFAULT_MAX_TOKENS = 16_384
+_LEAST_THINKING = 1024
+_STOPS: dict[str, StopReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "length",  # Unfinished, and to be continued.
+    "refusal": "refusal",
+}
+
+
+class AnthropicReader(Reader):
+    def __init__(self, dialect: Dialect, live: bool) -> None:
+        super().__init__(dialect, live)
+        self._blocks: dict[
+            int, tuple[Json, dict[str, list[str]]]
+        ] = {}  # Each block, and its deltas by field.
+        self._usage: Json = {}
+        self._reason: str | None = None
+
+    def whole(self, body: Json) -> None:
+        for index, block in enumerate(body["content"]):
+            self._start(index, block)
+        self._usage = body.get("usage") or {}
+        self.stop = _STOPS.get(body.get("stop_reason", ""), "end")
+
+    def event(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                delta, pieces = event["delta"], self._blocks[event["index"]][1]
+                self._show(delta)
+                for field in ("text", "thinking", "signature", "partial_json"):
+                    if field in delta:
+                        pieces.setdefault(field, []).append(delta[field])
+            case "content_block_start":
+                self._start(event["index"], event["content_block"])
+            case "message_start":
+                self._usage = event["message"].get("usage") or {}
+            case "message_delta":
+                self._usage |= {name: value for name, value in (event.get("usage") or {}).items() if value}
+                self._reason = event["delta"].get("stop_reason") or self._reason
+            case "message_stop":
+                self.closed = True
+                self.stop = _STOPS.get(self._reason, "end") if self._reason else None
+
+    def _start(self, index: int, block: Json) -> None:
+        self._blocks[index] = (block, {})
+        self._show(block)
+
+    def _show(self, part: Json) -> None:
+        if text := part.get("text"):
+            self.say(text)
+        elif thought := part.get("thinking"):
+            self.think(thought)
+
+    def finish(self) -> tuple[Usage, Any]:
+        for position, (block, pieces) in enumerate(self._blocks.values(), 1):
+            arguments = "".join(pieces.pop("partial_json", ()))
+            block |= {field: (block.get(field) or "") + "".join(texts) for field, texts in pieces.items()}
+            # The limit leaves the last call's input as a valid object, with fields missing.
+            cut = self.stop != "end" and position == len(self._blocks)
+            if block["type"] == "text":
+                self.layout.append(["text", {}, len(block["text"])])
+            elif block["type"] == "tool_use":
+                if self.call(
+                    block["id"], block["name"], arguments or (None if cut else block.get("input")), cut
+                ):
+                    self.layout.append(["call", {}, 0])
+            elif not cut:
+                if arguments:  # A tool that runs on the server.
+                    block["input"] = decode(arguments.encode())
+                self.layout.append(["block", block, 0])
+        read, written = (count(self._usage, f"cache_{name}_input_tokens") for name in ("read", "creation"))
+        return Usage(
+            input_tokens=count(self._usage, "input_tokens") + read + written,
+            cached_tokens=read,
+            cache_write_tokens=written,
+            output_tokens=count(self._usage, "output_tokens"),
+        ), self.layout if any(kind == "block" for kind, _, _ in self.layout) else None
+
+
+class Anthropic(Dialect):
+    reader = AnthropicReader
+
+    def __init__(self, name: str, service: str, settings: Settings) -> None:
+        super().__init__(name, service, settings)
+        found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)
+        self._version = (int(found[1]), int(found[2] or 0)) if found else (99, 0)
+        self._mark = self.fields.pop("cache_control", {"type": "ephemeral"})
+        if "stop" in self.fields:
+            self.fields["stop_sequences"] = self.fields.pop("stop")
+        self._serial = self.fields.pop("parallel_tool_calls", None) is False
+        if effort := self.fields.pop("reasoning_effort", None):
+            self.fields = merge(self._thinking(effort), self.fields)
+        thinking = self.fields.get("thinking")
+        self._budget = count(thinking, "budget_tokens") if isinstance(thinking, dict) else 0
+        self._limit = DEFAULT_MAX_TOKENS + self._budget if self._version >= (3, 7) else 4096
+
+    def _thinking(self, effort: str) -> Json:
+        if effort == "none":
+            return {"thinking": {"type": "disabled"}}
+        if self._version < (4, 6):
+            return {
+                "thinking": {
+                    "type": "enabled",
+                    "budget_tokens": THINKING_TOKENS.get(effort, THINKING_TOKENS["high"]),
+                }
+            }
+        return {
+            "thinking": {"type": "adaptive"},
+            "output_config": {"effort": "low" if effort == "minimal" else effort},
+        }
+
+    def path(self, base: str, stream: bool) -> str:
+        return base.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+
+    def body(self, request: Request, limit: int | None, stream: bool) -> Json:
+        limit = limit or self._limit
+        body: Json = {"model": self.model, "max_tokens": limit}
+        # One mark follows the end of the conversation. One on the instructions, or else on the last tool,
+        # lets other runs share that much.
+        mark = {"cache_control": self._mark} if self._mark else {}
+        instructed = bool(request.instructions.strip())
+        if request.tools:
+            tools: list[Any] = self.tools(request.tools)
+            if not instructed:
+                tools[-1] = decode(bytes(tools[-1])) | mark
+            body["tools"] = tools
+        if instructed:
+            body["system"] = [{"type": "text", "text": clean(request.instructions)} | mark]
+        body["messages"] = self._messages(request.messages)
+        if form := self.answer_format(request.output_schema):
+            body["output_config"] = {"format": form}
+        if stream:
+            body["stream"] = True
+        body = merge(body | mark, self.fields)
+        if self._budget and (limit <= _LEAST_THINKING or not self._began_thinking(request.messages)):
+            del body["thinking"]
+        elif self._budget >= limit:
+            body["thinking"] = body["thinking"] | {"budget_tokens": max(_LEAST_THINKING, limit // 2)}
+        if request.tools and request.tool_choice == "none":
+            body["tool_choice"] = {"type": "none"}
+        elif request.tools:
+            thinks = body.get("thinking", {}).get("type", "disabled") != "disabled"  # That rules out force.
+            if request.tool_choice == "required" and not thinks:
+                body["tool_choice"] = {"type": "any"}
+            if self._serial:
+                body["tool_choice"] = body.get("tool_choice", {"type": "auto"}) | {
+                    "disable_parallel_tool_use": True
+                }
+        return body
+
+    def _began_thinking(self, messages: Sequence[Message]) -> bool:
+        """False in the middle of calls that another model began: such a turn cannot take up thinking."""
+        first = None
+        for message in reversed(messages):
+            if isinstance(message, Assistant):
+                if not message.tool_calls:
+                    break
+                if self.own(message):
+                    return True
+                first = message
+        return first is None
+
+    def _messages(self, messages: Sequence[Message]) -> list[Json]:
+        turns: list[Json] = []
+        last = ""
+        for piece in self.pieces(messages):
+            if piece.items:
+                role = "assistant" if piece.role == "assistant" else "user"
+                if role != last:
+                    turns.append({"role": (last := role), "content": []})
+                turns[-1]["content"] += piece.items
+        if not turns or turns[0]["role"] != "user":
+            turns.insert(0, {"role": "user", "content": _blocks(EMPTY)})
+        return turns
+
+    def user(self, message: User) -> list[Json]:
+        return _blocks(said(message), *message.images)
+
+    def assistant(self, message: Assistant) -> list[Json]:
+        blocks: list[Json] = []
+        for kind, fields, value in self.weave(message):
+            if kind == "text":
+                blocks += _blocks(value)
+            elif kind == "call":
+                call = {"id": self.call_id(value.id), "name": call_name(value.name), "input": value.arguments}
+                blocks.append({"type": "tool_use"} | call)
+            else:
+                blocks.append(fields)
+        while blocks and blocks[-1]["type"].endswith("thinking"):  # A turn may not end on it.
+            blocks.pop()
+        return blocks
+
+    def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
+        block: Json = {"type": "tool_result", "tool_use_id": self.call_id(message.call_id)}
+        text = message.text if message.text.strip() else EMPTY
+        block["content"] = _blocks(message.text, *message.images) if message.images else text
+        return [block | {"is_error": True} if message.is_error else block], []
+
+    def tool(self, spec: ToolSpec) -> Json:
+        return {
+            "name": spec.name,
+            "description": spec.description,
+            "input_schema": schemas.for_tool(spec.parameters),
+        }
+
+    def format(self, schema: Json) -> Json | None:
+        strict = schemas.closed(schema) if self._version >= (4, 5) else None
+        return strict and {"type": "json_schema", "schema": strict}
+
+
+def _blocks(text: str, *images: Image) -> list[Json]:
+    blocks: list[Json] = [{"type": "text", "text": text}] if text.strip() else []
+    for image in images:
+        data = inline(image)
+        source = (
+            {"type": "base64", "media_type": data[0], "data": data[1]}
+            if data
+            else {"type": "url", "url": image.url}
+        )
+        blocks.append({"type": "image", "source": source})
+    return blocks

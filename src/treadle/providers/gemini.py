@@ -1,0 +1,215 @@
+"""Google's generateContent."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from mimetypes import guess_type
+from typing import Any
+from urllib.parse import urlsplit
+
+from treadle.core.errors import ModelError
+from treadle.core.messages import Assistant, Image, Message, Request, ToolResult, ToolSpec, User
+from treadle.core.text import clean
+from treadle.core.usage import Usage
+from treadle.providers import schemas
+from treadle.providers.dialect import EMPTY, THINKING_TOKENS, Dialect, call_name, inline, said
+from treadle.providers.reader import Json, Reader, checked, count
+from treadle.providers.settings import Settings, merge
+
+_UNSIGNED = "skip_thought_signature_validator"  # Google's stand-in for a call that another model made.
+_REFUSALS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ARMOR|ESCALATION|PUP_")
+_TOP_LEVEL = (
+    "safetySettings",
+    "toolConfig",
+    "tools",
+    "cachedContent",
+    "labels",
+    "serviceTier",
+    "generationConfig",
+)
+
+
+class GeminiReader(Reader):
+    def __init__(self, dialect: Dialect, live: bool) -> None:
+        super().__init__(dialect, live)
+        self._usage: Json = {}
+
+    def whole(self, body: Json | list[Json]) -> None:
+        for chunk in body if isinstance(body, list) else [body]:
+            self.event(checked(chunk))
+        if self.stop is None:
+            raise ModelError("The reply has no finished candidate.")
+
+    def event(self, event: Json) -> None:
+        self._usage |= event.get("usageMetadata") or {}
+        if (event.get("promptFeedback") or {}).get("blockReason"):
+            self.stop = "refusal"
+        for candidate in (event.get("candidates") or ())[:1]:
+            for part in (candidate.get("content") or {}).get("parts") or ():
+                self._part(part)
+            if (reason := candidate.get("finishReason")) and reason != "FINISH_REASON_UNSPECIFIED":
+                self._stop(reason, candidate.get("finishMessage") or "")
+
+    def _part(self, part: Json) -> None:
+        signed = {"thoughtSignature": part["thoughtSignature"]} if part.get("thoughtSignature") else {}
+        text = part.get("text") or ""
+        last: list[Any] = self.layout[-1] if self.layout else ["", {}, 0]
+        if call := part.get("functionCall"):
+            self.call(call.get("id"), call["name"], call.get("args"))
+            self.layout.append(["call", signed, 0])
+        elif part.get("thought"):
+            self.think(text)
+            if signed:
+                self.layout.append(["block", part, 0])
+        elif "text" in part and last[0] == "text" and not last[1]:  # A stream signs its text at the end.
+            self.say(text)
+            last[1:] = signed, last[2] + len(text)
+        elif text:
+            self.say(text)
+            self.layout.append(["text", signed, len(text)])
+        elif signed or part.keys() - {"text", "thought"}:
+            self.layout.append(["block", part, 0])
+
+    def _stop(self, reason: str, message: str) -> None:
+        if reason == "STOP":
+            self.stop = "end"
+        elif reason in ("MAX_TOKENS", "CONTINUATION"):
+            self.stop = "length"
+        elif _REFUSALS.search(reason):
+            self.stop = "refusal"
+        else:
+            feedback = (
+                f"Your last tool call was not valid ({reason}). {message[:1000]}\nCorrect it and try again."
+            )
+            raise ModelError(
+                f"The model stopped with {reason}. {message}", feedback=feedback if "CALL" in reason else None
+            )
+
+    def finish(self) -> tuple[Usage, Any]:
+        usage = self._usage
+        # Unsigned calls are marked as this model's too, or they would get the stand-in.
+        return Usage(
+            input_tokens=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+            cached_tokens=count(usage, "cachedContentTokenCount"),
+            output_tokens=count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount"),
+        ), self.layout if self.calls or any(fields for _, fields, _ in self.layout) else None
+
+
+class Gemini(Dialect):
+    reader = GeminiReader
+
+    def __init__(self, name: str, service: str, settings: Settings) -> None:
+        super().__init__(name, service, settings)
+        self.model = self.model.removeprefix("models/")
+        self._modern = not re.match(r"gemini-[12]\b|gemma", self.model)
+        fields = {
+            _camel("stop_sequences" if name == "stop" else name): value for name, value in self.fields.items()
+        }
+        config: Json = {}
+        if effort := fields.pop("reasoningEffort", None):
+            budget = THINKING_TOKENS.get(effort, THINKING_TOKENS["high"])
+            level = (
+                {"thinkingLevel": effort.upper()} if self._modern and budget else {"thinkingBudget": budget}
+            )
+            config["thinkingConfig"] = level | {"includeThoughts": budget > 0}
+        top = {name: fields.pop(name) for name in _TOP_LEVEL if name in fields}
+        self.fields = merge({"generationConfig": merge(config, fields)}, top)
+
+    def path(self, base: str, stream: bool) -> str:
+        if not re.search(r"/v\d\w*(/|$)", base):
+            base += "/v1beta"
+        model = self.model if self.model.startswith("tunedModels/") else f"models/{self.model}"
+        return f"{base}/{model}:{'streamGenerateContent?alt=sse' if stream else 'generateContent'}"
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key} if key else {}
+
+    def body(self, request: Request, limit: int | None, stream: bool) -> Json:
+        body: Json = {}
+        if request.instructions.strip():
+            body["systemInstruction"] = {"parts": [{"text": clean(request.instructions)}]}
+        if request.tools:
+            body["tools"] = [{"functionDeclarations": self.tools(request.tools)}]
+        body["contents"] = self._contents(request.messages)
+        # Before Gemini 3, a schema for the answer is refused beside tools.
+        if (self._modern or not request.tools) and (form := self.answer_format(request.output_schema)):
+            body["generationConfig"] = {"responseMimeType": "application/json", "responseJsonSchema": form}
+        body = merge(body, self.fields)
+        if request.tools and request.tool_choice != "auto":
+            mode = "NONE" if request.tool_choice == "none" else "ANY"
+            body["toolConfig"] = body.get("toolConfig", {}) | {"functionCallingConfig": {"mode": mode}}
+        return merge(body, {"generationConfig": {"maxOutputTokens": limit}}) if limit else body
+
+    def _contents(self, messages: Sequence[Message]) -> list[Json]:
+        """A turn of results holds nothing else, so their images and the user's words make the next."""
+        turns: list[Json] = []
+        images: list[Any] = []
+        last = ""
+        for piece in self.pieces(messages):
+            if images and piece.role != "tool":
+                turns.append({"role": (last := "user"), "parts": images})
+                images = []
+            if piece.items:
+                if piece.role != last:
+                    last = piece.role
+                    turns.append({"role": "model" if last == "assistant" else "user", "parts": []})
+                turns[-1]["parts"] += piece.items
+                images += piece.later
+        if not turns or turns[0]["role"] != "user":
+            turns.insert(0, {"role": "user", "parts": [{"text": EMPTY}]})
+        return [*turns, {"role": "user", "parts": images}] if images else turns
+
+    def user(self, message: User) -> list[Json]:
+        text = said(message)
+        return ([{"text": text}] if text else []) + [_image(image) for image in message.images]
+
+    def assistant(self, message: Assistant) -> list[Json]:
+        if not message.tool_calls and not message.text.strip():
+            return []
+        parts: list[Json] = []
+        stand_in = {} if self.own(message) else {"thoughtSignature": _UNSIGNED}
+        for kind, fields, value in self.weave(message):
+            if kind == "call":
+                call = self._named(value.id, value.name) | {"args": value.arguments}
+                parts.append({"functionCall": call} | fields | stand_in)
+                stand_in = {}
+            else:
+                parts.append({"text": value} | fields if kind == "text" else fields)
+        return parts
+
+    def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
+        name = next(
+            (call.name for call in turn.tool_calls if call.id and call.id == message.call_id), message.name
+        )
+        response = self._named(message.call_id, name)
+        response["response"] = {"error" if message.is_error else "output": message.text}
+        images = [_image(image) for image in message.images]
+        if images and self._modern and all("inlineData" in image for image in images):
+            response["parts"], images = images, []
+        return [{"functionResponse": response}], images
+
+    def _named(self, id: str, name: str) -> Json:
+        return ({"id": self.call_id(id)} if id else {}) | {"name": call_name(name)}
+
+    def tool(self, spec: ToolSpec) -> Json:
+        schema = schemas.for_gemini(schemas.for_tool(spec.parameters))
+        return {"name": spec.name, "description": spec.description, "parametersJsonSchema": schema}
+
+    def format(self, schema: Json) -> Json | None:
+        return None if self.model.startswith("gemma") else schemas.closed(schema)
+
+
+def _camel(name: str) -> str:
+    return re.sub(r"_([a-z])", lambda match: match[1].upper(), name)
+
+
+def _image(image: Image) -> Json:
+    if data := inline(image):
+        return {"inlineData": {"mimeType": data[0], "data": data[1]}}
+    return {
+        "fileData": {
+            "mimeType": guess_type(urlsplit(image.url or "").path)[0] or image.media_type,
+            "fileUri": image.url,
+        }
+    }
