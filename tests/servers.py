@@ -31,9 +31,13 @@ def free_port():
 
 
 class PostgresServer:
-    """`with PostgresServer() as server:` starts one, and removes it afterwards."""
+    """`with PostgresServer() as server:` starts one, and removes it afterwards.
 
-    def __init__(self):
+    Without `fsync` it is much quicker, and still loses nothing when the server crashes.
+    """
+
+    def __init__(self, fsync=True):
+        self.fsync = fsync
         self.programs = Path(require("initdb")).resolve().parent
         self.port = free_port()
         self.process = None
@@ -67,27 +71,21 @@ class PostgresServer:
 
     def database(self):
         """The URL of a new, empty database."""
+        name = f"test{next(self._names)}"
+        self.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def execute(self, statement):
         import psycopg
 
-        name = f"test{next(self._names)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+            connection.execute(statement)
 
     def start(self):
         import psycopg
 
-        command = [
-            self.programs / "postgres",
-            "-D",
-            "data",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-            "-k",
-            "",
-        ]
+        options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={self.fsync}"
+        command = [self.programs / "postgres", *options.split()]
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._how)
         deadline = time.monotonic() + 60
@@ -121,7 +119,7 @@ def postgres_server():
     if _running:
         yield _running[0]
         return
-    with PostgresServer() as server:
+    with PostgresServer(fsync=False) as server:
         _running.append(server)
         yield server
         _running.clear()
@@ -130,4 +128,6 @@ def postgres_server():
 @pytest.fixture
 def postgres(postgres_server):
     """The URL of a fresh database."""
-    return postgres_server.database()
+    url = postgres_server.database()
+    yield url
+    postgres_server.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")

@@ -54,7 +54,7 @@ class Job(NamedTuple):
 class Database(ABC):
     """Runs transactions on threads that each hold one connection, and close it when idle.
 
-    `async with` counts users. When the last one leaves, a file is checkpointed and closed.
+    `async with` counts users. When the last one leaves, the connections close and a file is checkpointed.
     """
 
     dialect: Literal["sqlite", "postgres"]
@@ -108,9 +108,10 @@ class Database(ABC):
     async def __aexit__(self, *exc: object) -> None:
         with self._lock:
             self._users -= 1
-            last = not self._users
-        if last and self.dialect == "sqlite":
-            await self.close()
+            closing = [] if self._users else self.disconnect()
+        if self.dialect == "sqlite":  # Its caller may go on to copy the file.
+            for ended in closing:
+                await self.wait(ended)
 
     def _serve(self, batches: Iterator[list[Job]]) -> None:
         held: list[Connection] = []  # This thread's connection, while it has one.

@@ -66,3 +66,4 @@ class Crew(Generic[Job]):
                 return
             with self._lock:
                 self._unfinished -= len(jobs)
+            del jobs[:], taken[:]  # An idle thread must not keep its last results alive.

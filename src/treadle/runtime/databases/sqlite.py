@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
-from contextlib import suppress
+import threading
+from concurrent.futures import wait
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from weakref import WeakSet
 
 from treadle.core.errors import TreadleError
 from treadle.runtime.databases.base import PATIENCE, Connection, Database, Job, Mode, Schema, files_lock
 from treadle.runtime.databases.crews import Crew
+
+_UNWRITABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+
+_instances: WeakSet[SQLite] = WeakSet()
+_forking = threading.RLock()
+_paused = ExitStack()
 
 
 class SQLite(Database):
@@ -19,15 +29,26 @@ class SQLite(Database):
     def __init__(self, path: Path, schema: Schema) -> None:
         super().__init__(str(path), schema)
         self.path = path
+        with _forking:
+            _instances.add(self)
+
+    def absent(self) -> bool:
+        """Whether the first transaction would create the file."""
+        try:
+            self.path.stat()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
 
     def _new_crews(self) -> tuple[Crew[Job], Crew[Job]]:
         return Crew(self._serve, 2), Crew(self._serve, 1, batch=256)
 
     def _connect(self) -> Connection:
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        target = Path(os.path.realpath(self.path))
+        target.parent.mkdir(0o700, parents=True, exist_ok=True)
         # Closing any descriptor of a file drops all of the process's locks on it, so open only a new one.
         with files_lock, suppress(FileExistsError):
-            self.path.touch(0o600, exist_ok=False)
+            target.touch(0o600, exist_ok=False)
         if not self.path.is_file() or self.path.stat().st_size == 1:  # SQLite takes one byte for none.
             raise self._foreign()
         return sqlite3.connect(self.path, timeout=1.0, isolation_level=None)
@@ -68,14 +89,15 @@ class SQLite(Database):
         return PATIENCE if _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) else 0
 
     def _explain(self, error: Exception) -> TreadleError | None:
-        if not isinstance(error, sqlite3.Error | OSError):
+        if not isinstance(error, sqlite3.Error | OSError | UnicodeDecodeError):  # From a damaged schema.
             return None
         if _code(error) == sqlite3.SQLITE_NOTADB:
             return self._foreign()
-        advice = {
-            sqlite3.SQLITE_BUSY: "Another process keeps it locked; let that one go on, or end it.",
-            sqlite3.SQLITE_CORRUPT: "It is damaged. Restore a backup, or try sqlite3's .recover on a copy.",
-        }.get(_code(error), "Check that the disk is not full and that the path can be written, then retry.")
+        advice = "It may be damaged. Restore a backup, or try sqlite3's .recover on a copy."
+        if _code(error) == sqlite3.SQLITE_BUSY:
+            advice = "Another process keeps it locked; let that one go on, or end it."
+        elif _code(error) in _UNWRITABLE or isinstance(error, OSError):
+            advice = "Check that the disk is not full and that the path can be written, then retry."
         return self.schema.error(f"Cannot use the {self.schema.name} {self.name}: {error}. {advice}")
 
     def _foreign(self) -> TreadleError:
@@ -87,3 +109,21 @@ class SQLite(Database):
 
 def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _pause() -> None:
+    """Close every file for a fork. A child would think that it has its parent's locks, and lose writes."""
+    _forking.acquire()
+    for instance in list(_instances):
+        _paused.enter_context(instance._lock)
+        wait(instance.disconnect(), PATIENCE)
+    _paused.enter_context(files_lock)
+
+
+def _go_on() -> None:
+    _paused.close()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_go_on)

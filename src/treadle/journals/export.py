@@ -1,0 +1,164 @@
+"""A run as a JSON Lines file: a header, then one event a line."""
+
+from __future__ import annotations
+
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Literal, TextIO
+
+import msgspec
+
+from treadle.core.errors import JournalError
+from treadle.core.events import FORMAT, Started, Stored, decode, encode
+from treadle.core.run import Run
+
+__all__ = ["read", "write"]
+
+MAX_BYTES = 512 * 2**20
+MAX_NESTING = 200
+_HEADER_CHARACTERS = 8192
+
+
+class _Version(msgspec.Struct):
+    format: Literal["treadle-run"]
+    version: int
+
+
+class _Header(_Version):
+    id: str
+    events: int
+
+
+def write(run: Run[Any], to: str | os.PathLike[str] | IO[Any]) -> None:
+    """Write a run to an open file, or to a path, which is replaced whole and readable only by its owner."""
+    header = encode(_Header("treadle-run", FORMAT, run.id, len(run.events))).decode()
+    text = "\n".join([header, *(event.to_json() for event in run.events), ""])
+    if isinstance(to, str | os.PathLike):
+        try:
+            _save(Path(to).expanduser(), text.encode())
+        except OSError as error:
+            raise JournalError(f"Cannot write {to}: {error.strerror}. Check the path and the disk.") from None
+    else:
+        to.write(text.encode() if isinstance(to, io.RawIOBase | io.BufferedIOBase) else text)
+
+
+def _save(path: Path, data: bytes) -> None:
+    if path.exists() and not path.is_file():  # A pipe or a device is written to, not replaced.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    if path.exists() and _is_database(path):
+        raise JournalError(f"{path} is a database, and an export would destroy it. Name another file.")
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".treadle-") as folder:
+        draft = Path(folder, "export")
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def _is_database(path: Path) -> bool:
+    # An open database must not be opened here: closing it again would drop this process's locks on it.
+    if Path(f"{path}-shm").exists():
+        return True
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def read(path: str | os.PathLike[str]) -> Run[Any]:
+    """The run in an export. Raises `JournalError` if it is no export, cut short, damaged or too big."""
+    source = Path(path).expanduser()
+    try:
+        if source.stat().st_size > MAX_BYTES:
+            raise _too_big(path)
+        if Path(f"{source}-shm").exists():  # See `_is_database`.
+            raise _foreign(path)
+        with source.open(encoding="utf-8-sig") as file:
+            return _parse(_lines(file, path), path)
+    except OSError as error:
+        raise JournalError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise JournalError(f"{path} is not UTF-8 text. Name a file that `treadle export` wrote.") from None
+
+
+def _lines(file: TextIO, path: object) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. The first is cut short if it cannot be a header."""
+    number, left, longest = 0, MAX_BYTES, _HEADER_CHARACTERS
+    while line := file.readline(min(longest, left + 1)):
+        number += 1
+        if (left := left - len(line)) < 0:  # A pipe has no size to ask for.
+            raise _too_big(path)
+        if not line.isspace():
+            yield number, line
+            longest = MAX_BYTES
+
+
+def _parse(lines: Iterator[tuple[int, str]], path: object) -> Run[Any]:
+    header = _header(next(lines, (0, ""))[1], path)
+    events: list[Stored] = []
+    for number, line in lines:
+        try:
+            event = _event(line)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise _damaged(path, f"line {number} is no event ({error})") from None
+        if event.seq != len(events) + 1:
+            raise _damaged(path, f"line {number} has event {event.seq} in place of {len(events) + 1}")
+        events.append(event)
+    if len(events) != header.events:
+        raise _damaged(path, f"it has {len(events)} events, and its header says {header.events}")
+    if not events or not isinstance(events[0], Started) or events[0].path:
+        raise _damaged(path, "it does not begin with the start of a run")
+    try:
+        run: Run[Any] = Run(header.id, events)
+        _ = run.status, run.usage, run.messages, run.pending, run.text
+    except Exception as error:
+        raise _damaged(path, f"its events do not fit together ({error!r})") from None
+    return run
+
+
+def _header(line: str, path: object) -> _Header:
+    try:
+        if (version := msgspec.json.decode(line, type=_Version).version) > FORMAT:
+            raise JournalError(
+                f"{path} has format {version}, which is newer than this treadle reads ({FORMAT}). "
+                "Upgrade: pip install -U treadle"
+            )
+        return msgspec.json.decode(line, type=_Header)
+    except (msgspec.DecodeError, RecursionError):
+        raise _foreign(path) from None
+
+
+def _event(line: str) -> Stored:
+    try:
+        if line.count("[") + line.count("{") <= MAX_NESTING or _nesting(line) <= MAX_NESTING:
+            return decode(line)
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+
+
+def _nesting(line: str) -> int:
+    depth, level = 0, [msgspec.json.decode(line)]
+    while level := [value for value in level if isinstance(value, dict | list)]:
+        depth += 1
+        level = [item for value in level for item in (value.values() if isinstance(value, dict) else value)]
+    return depth
+
+
+def _foreign(path: object) -> JournalError:
+    return JournalError(f"{path} is not an exported run. Name a file that `treadle export` wrote.")
+
+
+def _damaged(path: object, how: str) -> JournalError:
+    return JournalError(f"{path} is cut short or damaged: {how}. Export the run again.")
+
+
+def _too_big(path: object) -> JournalError:
+    return JournalError(
+        f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Copy the journal itself instead."
+    )

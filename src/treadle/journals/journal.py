@@ -1,0 +1,214 @@
+"""The journal that programs hold."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+from collections.abc import AsyncIterator, Callable
+from typing import IO, Any, Self, TypeVar, get_args
+
+from msgspec.structs import replace
+
+from treadle import ports
+from treadle.core.errors import ConfigError, JournalError, RunNotFound
+from treadle.core.events import Status, Stored
+from treadle.core.run import Run
+from treadle.core.text import clean, clip
+from treadle.journals import export
+from treadle.journals.leases import Keeper, Lease, busy, end_as_cancelled, is_live
+from treadle.journals.schema import SCHEMA
+from treadle.journals.tables import RunSummary, Tables, missing
+from treadle.runtime.databases import Mode, SQLite, database
+from treadle.runtime.threads import in_thread
+
+T = TypeVar("T")
+
+ID_CHARACTERS = 512
+
+
+class Journal:
+    """Runs, kept in a SQLite file or at a `postgresql://` URL. Use it from any process, thread or loop.
+
+    It connects as needed and disconnects when nothing uses it; `async with journal:` keeps it connected.
+    The file is created by the first run. Every method raises `JournalError` if the journal cannot be used,
+    and those that take an id raise `RunNotFound` if it has no such run.
+
+    Args:
+        lease: Seconds after which a run can be taken from an owner that has fallen silent. An owner that
+            has died on this machine is not waited for.
+    """
+
+    def __init__(self, path_or_url: str | os.PathLike[str], *, lease: float = 15.0) -> None:
+        if not isinstance(lease, int | float) or not 0 < lease < math.inf:
+            raise ConfigError(f"lease is a number of seconds above 0, not {lease!r}.")
+        self._database = database(path_or_url, SCHEMA)
+        self._keeper = Keeper(self._database, float(lease))
+
+    def __repr__(self) -> str:
+        return f"Journal({self._database.name!r})"
+
+    async def __aenter__(self) -> Self:
+        await self._database.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc: object) -> None:
+        await self._database.__aexit__()
+
+    async def get(self, id: str) -> Run[Any]:
+        """The run as it stands, with all its events."""
+        self._expect(id)
+        if not (events := await self._do(lambda tables: tables.read(id))):
+            raise missing(id, self._database)
+        return Run(id, events)
+
+    async def runs(
+        self,
+        status: Status | None = None,
+        *,
+        agent: str | None = None,
+        limit: int | None = None,
+        before: str | None = None,
+    ) -> list[RunSummary]:
+        """The runs, newest first, without their events. For the next page, pass the last id as `before`."""
+        if status is not None and status not in get_args(Status):
+            raise ConfigError(f"status is one of {', '.join(get_args(Status))}, not {status!r}.")
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise ConfigError(f"limit is a whole number, 0 or more, not {limit!r}.")
+        if before is not None:
+            self._expect(before)
+        if self._absent():
+            return []
+
+        def select(tables: Tables) -> list[RunSummary]:
+            found = tables.summaries(status, agent, before, limit)
+            return [replace(run, live=True) if is_live(holder) else run for run, holder in found]
+
+        return await self._do(select)
+
+    async def find(self, prefix: str) -> str:
+        """The id that is `prefix`, or else the only one that starts so. `RunNotFound` if none or many do."""
+        self._expect(prefix)
+        ids = await self._do(lambda tables: tables.ids(prefix, 6))
+        if not ids:
+            raise missing(prefix, self._database)
+        if len(ids) > 1 and ids[0] != prefix:
+            shown = ", ".join(map(repr, ids[:5])) + " and more" * (len(ids) > 5)
+            raise RunNotFound(f"Several runs start with {prefix!r}: {shown}. Give more of the id.")
+        return ids[0]
+
+    async def follow(self, id: str, after: int = 0) -> AsyncIterator[Stored]:
+        """The events whose `seq` is above `after`, as they are stored, until the run is no longer running.
+
+        A run whose owner has died is still running, so this waits for whoever resumes or cancels it.
+        """
+
+        def news(tables: Tables) -> tuple[Status | None, list[Stored]]:
+            # A run that has been claimed is about to have its first event.
+            status = tables.status(id) or ("running" if is_live(tables.holder(id)) else None)
+            return status, tables.read(id, after)
+
+        if not isinstance(after, int) or not 0 <= after < 2**63:
+            raise ConfigError(f"after is the seq of an event, or 0 for all of them, not {after!r}.")
+        self._expect(id)
+        pause = 0.0
+        async with self:
+            while True:
+                status, events = await self._do(news)
+                if status is None:
+                    raise missing(id, self._database)
+                for event in events:
+                    yield event
+                if status != "running":
+                    return
+                after += len(events)
+                await asyncio.sleep(pause := 0.02 if events else min(pause + 0.02, 0.25))
+
+    async def cancel(self, id: str) -> bool:
+        """Cancel a run that is running or paused. False if it had ended already.
+
+        A live owner stops within about a second, which this does not wait for; `follow` does.
+        """
+
+        def cancel(tables: Tables) -> bool:
+            holder = tables.holder(id, lock=True)
+            if holder and is_live(holder):
+                tables.ask_to_cancel(holder.epoch)
+                return True
+            if tables.status(id) is None:
+                raise missing(id, self._database)
+            if holder:
+                tables.revoke(holder.epoch)
+            return end_as_cancelled(tables, id)
+
+        self._expect(id)
+        return await self._do(cancel, "durable")
+
+    async def delete(self, id: str) -> None:
+        """Remove a run and its events for good. Raises `RunBusy` while it has a live owner."""
+        found = False
+
+        def delete(tables: Tables) -> None:
+            nonlocal found  # The transaction may be repeated after it has succeeded.
+            if holder := tables.holder(id, lock=True):
+                if is_live(holder):
+                    raise busy(id, holder)
+                tables.revoke(holder.epoch)
+            found |= tables.delete(id)
+
+        self._expect(id)
+        await self._do(delete, "durable")
+        if not found:
+            raise missing(id, self._database)
+
+    async def export(self, id: str, to: str | os.PathLike[str] | IO[Any]) -> None:
+        """Write a run as JSON Lines, to a path or an open file."""
+        await in_thread(export.write, await self.get(id), to)
+
+    async def import_(self, path: str | os.PathLike[str], *, id: str | None = None) -> Run[Any]:
+        """Add an exported run, under its own id or `id`. Safe to repeat; it never replaces another run."""
+        run = await in_thread(export.read, path)
+        run = run if id is None else Run(id, run.events)
+        lease = await self.claim(run.id, create=True, on_cancel=lambda: None)
+        try:
+            if not lease.events:
+                await lease.append(
+                    run.events, ports.Standing(run.status, run.reason, run.usage), durable=True
+                )
+            elif list(lease.events) != list(run.events):
+                raise JournalError(
+                    f"The journal {self._database.name} has a different run {run.id!r}. "
+                    "Import this one under another id, or delete that one first."
+                )
+        finally:
+            await lease.release()
+        return run
+
+    async def claim(self, run_id: str, *, create: bool, on_cancel: Callable[[], None]) -> ports.Lease:
+        """For the engine: become the run's one owner, or raise `RunBusy`. See `ports.Store`."""
+        if not create:
+            self._expect(run_id)
+        elif not _is_id(run_id):
+            raise ConfigError(
+                f"{clip(repr(run_id), 80)} cannot be a run's id. "
+                f"Use a string of 1 to {ID_CHARACTERS} characters, without NUL."
+            )
+        lease = Lease(self._keeper, run_id, on_cancel)
+        await lease.take(create=create)
+        return lease
+
+    async def _do(self, work: Callable[[Tables], T], mode: Mode = "read") -> T:
+        async with self:
+            return await self._keeper.run(work, mode)
+
+    def _absent(self) -> bool:
+        """Whether there is no file yet. Looking for a run should not leave one behind."""
+        return isinstance(self._database, SQLite) and self._database.absent()
+
+    def _expect(self, id: str) -> None:
+        if not _is_id(id) or self._absent():
+            raise missing(id, self._database)
+
+
+def _is_id(id: object) -> bool:
+    return isinstance(id, str) and 0 < len(id) <= ID_CHARACTERS and "\0" not in id and clean(id) == id

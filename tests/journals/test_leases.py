@@ -1,0 +1,129 @@
+"""One owner at a time, among real processes."""
+
+import asyncio
+import gc
+import os
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing, nullcontext, suppress
+
+import pytest
+from msgspec.structs import replace
+
+from tests.journals.logs import RUNNING, ask, claim, log, note, own, owner, store, until
+from treadle.core.errors import RunBusy
+from treadle.journals import Journal
+from treadle.journals.processes import this_process
+
+
+async def nobody_owns(journal):
+    return not any(run.live for run in await journal.runs())
+
+
+def freeze(child, location):
+    """Stop a process, though not in the middle of a write to a file, which would lock everyone out."""
+    with nullcontext() if "://" in location else closing(sqlite3.connect(location, timeout=30)) as file:
+        if file:
+            file.execute("BEGIN IMMEDIATE")
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+
+
+async def test_of_many_claimers_one_wins(location):
+    for _ in range(3):
+        claims = [Journal(location).claim("run", create=True, on_cancel=print) for _ in range(6)]
+        outcomes = await asyncio.gather(*claims, return_exceptions=True)
+        [winner] = [outcome for outcome in outcomes if not isinstance(outcome, RunBusy)]
+        await winner.release()
+
+
+async def test_a_dead_owner_is_taken_over_at_once(journal, location):
+    with owner(location) as child:
+        with pytest.raises(RunBusy, match=f"owned by process {child.pid} on"):
+            await claim(journal)
+        child.kill()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # Dead, and not yet reaped.
+        lease = await claim(journal)
+    assert lease.events == log("running")
+    await lease.release()
+
+
+async def test_a_cancel_outlives_the_owner_that_never_heard_it(journal, location):
+    with owner(location):
+        await journal.cancel("run")
+    lease = await claim(journal)
+    assert lease.events[-1].status == "cancelled"
+    await lease.release()
+
+
+async def test_a_blocked_event_loop_keeps_its_lease(journal, location):
+    with owner(location, lease=1.5) as child:
+        await asyncio.sleep(2)
+        await until(lambda: _live(journal))
+        assert ask(child) == "wrote"
+
+
+async def _live(journal):
+    return not await nobody_owns(journal)
+
+
+async def test_a_frozen_owner_that_wakes_cannot_write_or_release(journal, location):
+    with owner(location, lease=0.5) as child:
+        freeze(child, location)
+        await until(lambda: nobody_owns(journal))
+        lease = await claim(journal)
+        child.send_signal(signal.SIGCONT)
+        assert "no longer owns run 'run'" in ask(child)
+        child.wait(30)
+    await lease.append([note(4, "second owner")], RUNNING, durable=True)
+    await lease.release()
+    assert list((await journal.get("run")).events) == [*log("running"), note(4, "second owner")]
+
+
+async def test_an_owner_hears_that_its_lease_is_gone(tmp_path):
+    heard = []
+    lease = await own(Journal(tmp_path / "runs.db"), on_cancel=lambda: heard.append(1))
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as file, file:
+        file.execute("DELETE FROM treadle_leases")
+    await until(lambda: heard)
+    await lease.release()
+
+
+async def test_a_claim_that_is_cancelled_holds_nothing(journal):
+    await store(journal)
+    for turns in range(1, 8):
+        claiming = asyncio.create_task(claim(journal))
+        await asyncio.sleep(turns**2 / 10_000)
+        claiming.cancel()
+        with suppress(asyncio.CancelledError):
+            await (await claiming).release()
+        await (await claim(journal)).release()
+
+
+async def test_a_lease_that_is_dropped_frees_its_run(journal):
+    await own(journal)
+    await until(lambda: gc.collect() >= 0 and nobody_owns(journal))
+    await (await claim(journal)).release()
+
+
+def test_a_reused_pid_is_not_the_owner():
+    me = this_process()
+    assert not me.has_ended()
+    assert replace(me, started="1").has_ended()
+
+
+@pytest.mark.parametrize("elsewhere", [{"host": "another"}, {"space": "another"}, {"space": ""}])
+def test_a_pid_from_elsewhere_proves_nothing(elsewhere):
+    assert not replace(this_process(), started="1", **elsewhere).has_ended()
+
+
+@pytest.mark.parametrize("proc", [["--mount-proc"], []])
+async def test_an_owner_in_another_pid_namespace_is_not_taken_for_dead(tmp_path, proc):
+    prefix = ["unshare", "--pid", "--fork", "--kill-child", *proc]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("this user cannot make a pid namespace")
+    with owner(tmp_path / "runs.db", prefix=prefix), pytest.raises(RunBusy, match="process 1 on"):
+        await claim(Journal(tmp_path / "runs.db"))

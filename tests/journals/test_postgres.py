@@ -1,0 +1,119 @@
+"""A journal on a server that can go away."""
+
+import asyncio
+import socket
+import threading
+import traceback
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tests.journals.logs import RUNNING, claim, log, note, own, store, until
+from tests.servers import PASSWORD, PostgresServer, free_port
+from treadle.core.errors import JournalError, TreadleError
+from treadle.journals import Journal
+
+psycopg = pytest.importorskip("psycopg")
+
+
+def sql(url, statement):
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def lossy_proxy(port):
+    """Yields its port and a list. Each item put there makes it lose the answer to one COMMIT."""
+    losses = []
+
+    def relay(source, sink, answers):
+        with suppress(OSError), source:
+            while data := source.recv(65536):
+                if answers and b"COMMIT\0" in data and losses:
+                    losses.pop()
+                    break
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def serve():
+        with suppress(OSError):
+            while True:
+                client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for ends in ((client, server, False), (server, client, True)):
+                    threading.Thread(target=relay, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield listener.getsockname()[1], losses
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+async def test_a_write_whose_acknowledgement_is_lost_happens_once(postgres, postgres_server):
+    with lossy_proxy(postgres_server.port) as (port, losses):
+        async with Journal(postgres.replace(f":{postgres_server.port}/", f":{port}/")) as journal:
+            await journal.runs()
+            losses.append("claim")
+            lease = await journal.claim("run", create=True, on_cancel=print)
+            for events in (log("running"), [note(4)]):
+                losses.append("append")
+                await lease.append(events, RUNNING, durable=True)
+            await lease.release()
+            assert list((await journal.get("run")).events) == [*log("running"), note(4)]
+            losses.append("delete")
+            await journal.delete("run")
+            assert not losses
+    assert await Journal(postgres).runs() == []
+
+
+async def test_a_run_rides_out_a_crash_of_the_server():
+    with PostgresServer(fsync=False) as server:
+        journal, heard = Journal(server.url()), []
+        lease = await own(journal, on_cancel=lambda: heard.append(1))
+        server.stop(crash=True)
+        appending = asyncio.create_task(lease.append([note(4)], RUNNING, durable=True))
+        await asyncio.sleep(0.5)
+        await asyncio.to_thread(server.start)
+        await appending
+        assert list((await journal.get("run")).events) == [*log("running"), note(4)]
+        assert not heard
+        await journal.cancel("run")
+        await until(lambda: heard)
+        await lease.release()
+
+
+async def test_connections_are_pooled_and_then_closed(postgres):
+    count = "SELECT count(*) - 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = user"
+    async with Journal(postgres) as journal:
+        await asyncio.gather(*(store(journal, str(n)) for n in range(40)))
+        assert 1 <= sql(postgres, count)[0][0] <= 8
+    await until(lambda: sql(postgres, count) == [(0,)], seconds=20)
+
+
+async def test_a_newer_format_is_refused(postgres):
+    await store(Journal(postgres))
+    sql(postgres, "UPDATE treadle_formats SET version = 2")
+    with pytest.raises(JournalError, match="format 2, which is newer"):
+        await claim(Journal(postgres))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://treadle:{password}@127.0.0.1:{port}/missing",
+        "postgresql://treadle:{password}x@127.0.0.1:{port}/postgres",
+        "postgresql://treadle:{password}@127.0.0.1:{closed}/postgres",
+        "postgresql://127.0.0.1:{port}/missing?user=treadle&password={password}",
+        "postgresql://treadle:{password}%zz@127.0.0.1:{port}/postgres",
+        "postgresql://treadle:{password}@127.0.0.1:{port}/postgres?colour=red",
+        "postgresql://treadle:x@{password}@127.0.0.1:{port}/postgres",
+        "postgresql://treadle:{password}/x@127.0.0.1:{port}/postgres",
+    ],
+)
+async def test_no_error_shows_the_password(postgres_server, url):
+    url, shown = url.format(password=PASSWORD, port=postgres_server.port, closed=free_port()), ""
+    with pytest.raises(TreadleError, match="URL") as raised:
+        journal = Journal(url)
+        shown = repr(journal)
+        await journal.runs()
+    assert PASSWORD not in shown + "".join(traceback.format_exception(raised.value))

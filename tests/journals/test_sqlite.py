@@ -1,0 +1,213 @@
+"""A journal in a file: what is left on disk, and what happens when the file is not right."""
+
+import os
+import random
+import sqlite3
+import stat
+from contextlib import closing
+
+import pytest
+
+from tests.journals.logs import ROOT, claim, log, own, process, store
+from treadle.core.errors import ConfigError, JournalError, RunNotFound
+from treadle.journals import Journal
+
+SAMPLES = ROOT / "tests" / "samples"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs.db"
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path)) as file, file:
+        return file.execute(statement).fetchall()
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.parent.iterdir()}
+
+
+async def refused(path, message):
+    before, journal = contents(path), Journal(path)
+    for attempt in (journal.get("run"), claim(journal), own(journal), anext(journal.follow("run"))):
+        with pytest.raises(JournalError, match=message) as raised:
+            await attempt
+        assert str(path) in str(raised.value)
+    assert contents(path) == before
+
+
+async def test_looking_for_runs_creates_nothing(tmp_path):
+    async with Journal(tmp_path / "new" / "runs.db") as journal:
+        assert await journal.runs() == []
+        with pytest.raises(RunNotFound):
+            await claim(journal)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("existing", [False, True])
+async def test_the_files_are_private_and_end_as_one(path, existing):
+    if existing:
+        path.touch(0o644)
+    async with Journal(path) as journal:
+        await store(journal)
+        modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()}
+    assert modes == {"runs.db": 0o600, "runs.db-wal": 0o600, "runs.db-shm": 0o600}
+    assert list(contents(path)) == ["runs.db"]
+    assert sql(path, "PRAGMA journal_mode") == [("wal",)]
+
+
+async def test_a_link_to_a_file_that_is_yet_to_be_made_works(path):
+    path.symlink_to("real.db")
+    await store(Journal(path))
+    assert stat.S_IMODE(path.with_name("real.db").stat().st_mode) == 0o600
+
+
+async def test_only_a_durable_append_waits_for_the_disk(path):
+    journal = Journal(path)
+    async with journal:
+        for mode, level in [("durable", 2), ("write", 1)] * 2:
+            assert await journal._database.run(
+                lambda c: c.execute("PRAGMA synchronous").fetchone(), mode
+            ) == (level,)
+
+
+async def test_a_deleted_run_leaves_no_trace(path):
+    journal = Journal(path)
+    await store(journal, task="a secret " * 2_000)
+    assert b"a secret" in path.read_bytes()
+    await journal.delete("run")
+    assert b"a secret" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("data", [b"x", b"My notes.\n" * 500, bytes(8192), b"SQLite format 3\0"])
+async def test_a_file_that_is_no_journal_is_left_alone(path, data):
+    path.write_bytes(data)
+    await refused(path, "is not a treadle journal")
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+async def test_another_programs_database_is_left_alone(path, mode):
+    sql(path, f"PRAGMA journal_mode = {mode}")
+    sql(path, "CREATE TABLE runs (id)")
+    await refused(path, "is not a treadle journal")
+
+
+async def test_a_newer_format_is_left_alone(path):
+    await store(Journal(path))
+    sql(path, "PRAGMA user_version = 2")
+    await refused(path, "format 2, which is newer.*Upgrade")
+
+
+async def test_a_file_cut_short_is_left_alone(path):
+    await store(Journal(path))
+    os.truncate(path, path.stat().st_size // 2)
+    await refused(path, "damaged")
+
+
+async def test_a_changed_byte_is_noticed_and_spoils_only_its_run(path):
+    journal = Journal(path)
+    await store(journal, "run", task="Pay 100 dollars.")
+    await store(journal, "other")
+    path.write_bytes(path.read_bytes().replace(b"Pay 100", b"Pay 900"))
+    await refused(path, "damaged.*checksum")
+    assert (await journal.get("other")).status == "done"
+    await journal.delete("run")
+
+
+@pytest.mark.parametrize("seq", [2, 4, 7])
+async def test_lost_events_are_noticed(path, seq):
+    await store(Journal(path))
+    sql(path, f"DELETE FROM treadle_batches WHERE seq = {seq}")
+    await refused(path, "damaged.*missing")
+
+
+async def test_any_damage_gives_the_true_run_or_a_journal_error(path):
+    journal, chance = Journal(path), random.Random(1)
+    await store(journal, status="paused")
+    whole = path.read_bytes()
+    used = [place for place, byte in enumerate(whole) if byte]
+    for place in chance.sample(used, int(os.environ.get("TREADLE_DAMAGE_TRIALS", 100))):
+        path.write_bytes(whole[:place] + chance.randbytes(1) + whole[place + 1 :])
+        try:
+            assert list((await journal.get("run")).events) == log("paused")
+            await journal.runs()
+            await (await claim(journal)).release()
+            await journal.cancel("run")
+        except JournalError:
+            pass
+
+
+async def test_a_path_that_cannot_hold_a_journal_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    for path in (tmp_path, tmp_path / "file" / "runs.db"):
+        with pytest.raises(JournalError, match=str(path)):
+            await store(Journal(path))
+
+
+@pytest.mark.parametrize("location", ["", ":memory:", "mysql://me:pw@host/db", "host=db password=pw", None])
+def test_what_is_neither_a_path_nor_postgres_is_refused(location):
+    with pytest.raises(ConfigError, match="path of a file") as raised:
+        Journal(location)
+    assert "pw" not in str(raised.value)
+
+
+FILLER = """
+import asyncio, resource, sys
+from tests.journals.logs import RUNNING, claim, note, own
+from treadle.core.errors import JournalError
+from treadle.journals import Journal
+
+async def main():
+    journal = Journal(sys.argv[1])
+    lease = await own(journal)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, resource.RLIM_INFINITY))
+    try:
+        for seq in range(4, 1000):
+            await lease.append([note(seq, "x" * 5000)], RUNNING, durable=True)
+    except JournalError as error:
+        print(seq, error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+    await lease.release()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    print(len((await claim(journal)).events))
+
+asyncio.run(main())
+"""
+
+
+def test_a_full_disk_loses_nothing_and_the_run_goes_on_once_there_is_room(path):
+    with process(FILLER, path) as child:
+        failure, kept = child.stdout.read().splitlines()
+    assert "disk is not full" in failure
+    assert int(kept) == int(failure.split()[0]) - 1 > 4
+    assert sql(path, "PRAGMA integrity_check") == [("ok",)]
+
+
+FORKER = """
+import asyncio, os, sys
+from tests.journals.logs import store
+from treadle.journals import Journal
+
+journal = Journal(sys.argv[1])
+asyncio.run(journal.__aenter__())
+asyncio.run(store(journal, "parent"))
+(opened, has_opened), (closed, has_closed) = os.pipe(), os.pipe()
+if not os.fork():
+    asyncio.run(store(journal, "child, before"))
+    os.write(has_opened, b".")
+    os.read(closed, 1)
+    asyncio.run(store(journal, "child, after"))
+    os._exit(0)
+os.read(opened, 1)
+asyncio.run(journal.__aexit__())
+os.write(has_closed, b".")
+os.wait()
+"""
+
+
+async def test_a_forked_child_loses_nothing_when_its_parent_closes_the_file(path):
+    with process(FORKER, path) as child:
+        assert child.wait(60) == 0
+    assert [run.id for run in await Journal(path).runs()] == ["child, after", "child, before", "parent"]
