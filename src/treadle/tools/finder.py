@@ -1,0 +1,144 @@
+"""Finding text files, and lines in them.
+
+The file tools run this as a program of its own, because a regular expression that backtracks holds the
+interpreter's lock and can only be stopped by ending its process. It imports nothing from treadle.
+"""
+
+import codecs
+import json
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+MAX_BYTES = 20_000_000
+MAX_FILES = 1_000
+MAX_MATCHES = 200
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+"""Each `.gitignore` in force with its folder, the deepest first."""
+
+
+def load(file: Path) -> tuple[str, tuple[str, str]]:
+    """A file's text, and the arguments for `str.encode` that give back exactly its bytes."""
+    size = file.stat().st_size
+    if not file.is_file():  # Opening a pipe or a device may never return.
+        raise ValueError("it is a folder; use list_files" if file.is_dir() else "it is not a regular file")
+    if size > MAX_BYTES:
+        raise ValueError(f"it has {size:,} bytes, and the file tools take at most {MAX_BYTES:,}")
+    data = file.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        codec = "utf-16-le" if data[0] == 0xFF else "utf-16-be", "surrogatepass"
+    else:
+        legacy = not data.isascii() and data.decode("utf-8", "ignore").isascii()
+        codec = "cp1252" if legacy else "utf-8", "surrogateescape"
+    text = data.decode(*codec)
+    if "\0" in text[:8000]:
+        raise ValueError(f"it is a binary file of {size:,} bytes")
+    return text, codec
+
+
+def unify(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines as an editor counts them, each with its end as LF."""
+    return re.findall(r".*\n|.+", unify(text.removeprefix("\ufeff")))
+
+
+def _rules(folder: Path, name: str = ".gitignore") -> Rules:
+    lines = []
+    with suppress(OSError, ValueError):
+        for line in lines_of(load(folder / name)[0]):
+            with suppress(ValueError, re.error):  # Git skips a bad pattern too.
+                GitIgnoreSpec.from_lines([line := line.rstrip("\n")])
+                lines.append(line)
+    return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
+
+
+def _ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    for folder, spec in rules:
+        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+        if verdict is not None:
+            return verdict
+    return path.name == ".git"
+
+
+def walk(root: Path, start: Path) -> Iterator[Path]:
+    """The files under `start` that git would not ignore. Shallow ones first, as a listing may be cut."""
+    if not start.is_dir():
+        yield start
+        return
+    folder = next((top for top in (root, *root.parents) if os.path.lexists(top / ".git")), root)
+    rules = _rules(folder, ".git/info/exclude")
+    for name in start.relative_to(folder).parts:
+        rules, folder = _rules(folder) + rules, folder / name
+        if _ignored(folder, True, rules):  # It was asked for by name.
+            rules = []
+    queue = deque([(start, rules)])
+    while queue:
+        folder, rules = queue.popleft()
+        rules = _rules(folder) + rules
+        with suppress(OSError):
+            for path in sorted(folder.iterdir()):
+                linked = path.is_symlink()
+                is_folder = not linked and path.is_dir()
+                if _ignored(path, is_folder, rules):
+                    continue
+                if is_folder:
+                    queue.append((path, rules))
+                elif not linked or Path(os.path.realpath(path)).is_relative_to(root):
+                    yield path
+
+
+def find(
+    root: Path, start: Path, hidden: list[str], glob: str, pattern: re.Pattern[str] | None
+) -> Iterator[str]:
+    """The paths that match `glob`, or with a `pattern` their lines that match it."""
+    wanted = GitIgnoreSpec.from_lines([glob.removeprefix("./") or "*"])
+    for file in walk(root, start):
+        name = file.relative_to(root).as_posix()
+        if not (wanted.match_file(name) or wanted.match_file(file.relative_to(start))):
+            continue
+        if hidden and any(map(Path(os.path.realpath(file)).is_relative_to, hidden)):
+            continue
+        if pattern is None:
+            yield name
+            continue
+        try:
+            lines = lines_of(load(file)[0])
+        except (OSError, ValueError):
+            if file == start:
+                raise
+            continue
+        for number, line in enumerate(lines, 1):
+            if match := pattern.search(line := line.rstrip("\n")):
+                left = max(0, min(match.start() - 100, len(line) - 300))
+                shown = "…" * (left > 0) + line[left : left + 300] + "…" * (left + 300 < len(line))
+                yield f"{name}:{number}: {shown}"
+
+
+def main(root: str, start: str, hidden: list[str], glob: str, pattern: str | None) -> None:
+    limit = MAX_FILES if pattern is None else MAX_MATCHES
+    found = find(Path(root), Path(start), hidden, glob, None if pattern is None else re.compile(pattern))
+    for count, line in enumerate(found):
+        if count == limit:
+            line = f"[Only the first {limit} are shown. Narrow the path or the glob.]"
+        os.write(1, line.encode(errors="replace") + b"\n")
+        if count == limit:
+            break
+
+
+if __name__ == "__main__":
+    try:
+        main(*json.loads(sys.argv[1]))
+    except (re.error, OverflowError, RecursionError) as error:
+        sys.exit(f"The pattern is no valid regular expression ({error}). Escape ( [ . * + ? with \\.")
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot search there: {error}.")

@@ -1,0 +1,179 @@
+"""Tools that read pages and search the web."""
+
+import asyncio
+import ipaddress
+import json
+import socket
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from treadle.core.errors import ConfigError, ToolError
+from treadle.core.text import clip
+from treadle.ports import Tool
+from treadle.runtime.extras import extra
+from treadle.runtime.threads import in_thread
+from treadle.tools.function import tool
+from treadle.tools.roots import Approval
+
+MAX_BYTES = 3_000_000
+MAX_CHARACTERS = 200_000
+MAX_REDIRECTS = 10
+MAX_RESULTS = 8
+HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; treadle)"}
+
+_HOLDS_IPV4 = [ipaddress.ip_network(prefix) for prefix in ("::ffff:0:0/96", "64:ff9b::/96")]
+
+
+def web(
+    *,
+    approval: Approval = False,
+    allow_private: bool | Collection[str] = False,
+    searxng: str | None = None,
+    timeout: float = 30,
+) -> list[Tool]:
+    """Tools to fetch a page as text, and to search.
+
+    Args:
+        approval: Whether a person must approve each fetch or search, or a function that says so.
+        allow_private: `True` lets `fetch_url` reach private and loopback addresses. A list allows only
+            these host names, addresses and networks, as in `["wiki.internal", "10.1.0.0/16"]`.
+        searxng: The URL of a SearXNG server. Without it, the `ddgs` library asks public search engines.
+        timeout: Seconds for one fetch or search.
+    """
+    with extra("web"):
+        import trafilatura  # noqa: F401
+    if not timeout > 0:
+        raise ConfigError(f"The timeout of web must be above 0 seconds, not {timeout!r}.")
+    if searxng is not None and not searxng.startswith(("http://", "https://")):
+        raise ConfigError("searxng takes the URL of a server, as in http://localhost:8888.")
+    allowed = [allow_private] if isinstance(allow_private, str) else allow_private
+
+    async def fetch_url(url: str) -> str:
+        """Fetch a web page, as readable text."""
+        with _explained(f"fetch {clip(url, 200)}", timeout):
+            async with asyncio.timeout(timeout):
+                page = await _get(URL(url.strip() if "://" in url else f"https://{url.strip()}"), allowed)
+                return await in_thread(_readable, page)
+
+    async def web_search(query: str) -> str:
+        """Search the web. Gives the title, the URL and an extract of each result."""
+        with _explained("search", timeout):
+            async with asyncio.timeout(timeout):
+                hits = await (_searxng(searxng, query) if searxng else in_thread(_ddgs, query))
+        entries = (
+            f"{title}\n{url}\n{clip(text or '', 500)}".strip() for title, url, text in hits[:MAX_RESULTS]
+        )
+        return "\n\n".join(entries) or "No results."
+
+    return [tool(function, on_unknown="retry", approval=approval) for function in (fetch_url, web_search)]
+
+
+@contextmanager
+def _explained(action: str, timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise ToolError(f"Cannot {action}: it timed out after {timeout:g} seconds.") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise ToolError(f"Cannot {action}: {str(error).rstrip('.') or type(error).__name__}.") from None
+
+
+def _permitted(host: str, address: str, allowed: bool | Collection[str]) -> bool:
+    ip = ipaddress.ip_address(address)
+    if any(ip in prefix for prefix in _HOLDS_IPV4):
+        ip = ipaddress.ip_address(ip.packed[-4:])
+    local = ip.is_multicast or ip.is_reserved or (ip.version == 6 and (ip.is_site_local or ip.sixtofour))
+    if allowed is True or (ip.is_global and not local):
+        return True
+    for entry in allowed or ():
+        with suppress(ValueError):
+            if entry.lower() == host or ip in ipaddress.ip_network(entry, strict=False):
+                return True
+    return False
+
+
+@dataclass(frozen=True)
+class _Page:
+    url: URL
+    media_type: str
+    charset: str | None
+    body: bytes
+
+
+async def _get(url: URL, allowed: bool | Collection[str]) -> _Page:
+    def guarded(target: Any) -> socket.socket:
+        # This sees the very address that is dialled, so a name cannot resolve one way for the check only.
+        family, kind, protocol, _, (address, *_) = target
+        if not _permitted(url.host or "", address, allowed):
+            raise PermissionError(0, f"refused, as {address} is a private address that is not allowed")
+        return socket.socket(family, kind, protocol)
+
+    connector = aiohttp.TCPConnector(resolver=aiohttp.ThreadedResolver(), socket_factory=guarded)
+    async with aiohttp.ClientSession(connector=connector, headers=HEADERS) as session:
+        for _ in range(MAX_REDIRECTS + 1):
+            if url.scheme not in ("http", "https") or not url.host:
+                raise ValueError(f"{clip(str(url), 200)} is no http or https URL")
+            async with session.get(url, allow_redirects=False) as response:
+                if response.status // 100 == 3 and "Location" in response.headers:
+                    url = url.join(URL(response.headers["Location"]))
+                    continue
+                if response.status >= 300:
+                    raise ValueError(f"the server answered HTTP {response.status} {response.reason or ''}")
+                try:
+                    body = await response.content.readexactly(MAX_BYTES + 1)
+                except asyncio.IncompleteReadError as end:
+                    body = end.partial
+                return _Page(url, response.content_type, response.charset, body)
+    raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def _readable(page: _Page) -> str:
+    import trafilatura
+
+    body, kind = page.body[:MAX_BYTES], page.media_type
+    try:
+        text = body.decode(page.charset or "undeclared", "replace")
+    except LookupError:
+        text = trafilatura.utils.decode_file(body)
+    if "\0" in text[:8000] or kind.startswith(("image/", "audio/", "video/", "application/pdf")):
+        raise ValueError(f"it is {kind}, and only pages and text can be read")
+    if "html" in kind:
+        whole = text if "<html" in text[:8000].lower() else f"<html><body>{text}</body></html>"
+        article = trafilatura.extract(whole, url=str(page.url), output_format="markdown", include_links=True)
+        text = article or trafilatura.html2txt(whole)
+    if len(page.body) > MAX_BYTES or len(text) > MAX_CHARACTERS:
+        return f"{text[:MAX_CHARACTERS]}\n[The page is too long, and is cut off here.]"
+    return text if text.strip() else "[The page has no text. It may need JavaScript.]"
+
+
+async def _searxng(server: str, query: str) -> list[tuple[str, str, str]]:
+    url = URL(server)
+    url = url.with_path(url.path.rstrip("/").removesuffix("/search") + "/search", keep_query=True)
+    try:
+        page = await _get(url.update_query(q=query, format="json"), True)
+        return [
+            (hit.get("title", ""), hit["url"], hit.get("content")) for hit in json.loads(page.body)["results"]
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"SearXNG gave no results as JSON ({error}). Its search.formats must list json"
+        ) from None
+
+
+def _ddgs(query: str) -> list[tuple[str, str, str]]:
+    with extra("web"):
+        from ddgs import DDGS
+        from ddgs.exceptions import DDGSException
+    try:
+        return [
+            (hit["title"], hit["href"], hit["body"]) for hit in DDGS().text(query, max_results=MAX_RESULTS)
+        ]
+    except DDGSException as error:
+        if str(error).startswith("No results"):
+            return []
+        raise ValueError(str(error)) from None

@@ -1,0 +1,88 @@
+"""The shell tool."""
+
+import functools
+import logging
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from treadle.core.errors import ConfigError, ToolError
+from treadle.ports import Tool
+from treadle.tools.commands import run_command
+from treadle.tools.function import tool
+from treadle.tools.roots import Approval, folder
+from treadle.tools.sandbox import arguments, available
+
+
+def shell(
+    root: str | os.PathLike[str],
+    *,
+    approval: Approval = False,
+    sandbox: bool | None = None,
+    network: bool = False,
+    readable: Sequence[str | os.PathLike[str]] = (),
+    writable: Sequence[str | os.PathLike[str]] = (),
+    env: Mapping[str, str] | None = None,
+    timeout: float = 120,
+) -> list[Tool]:
+    """A tool that runs shell commands in `root`.
+
+    Args:
+        approval: Whether a person must approve each command, or a function that says so.
+        sandbox: `True` insists on bubblewrap, `False` does without it, and `None` uses it where it works.
+        network: Whether a command in the sandbox may use the network.
+        readable: More folders that a command in the sandbox may read.
+        writable: More folders that it may change, such as the root's `.git`.
+        env: Variables to add. Those of this process are passed on, less any that look like a key.
+        timeout: Seconds for a command, unless the model asks for another figure.
+    """
+    base, usual = folder(root), timeout
+    shown, changeable = [*map(folder, readable)], [*map(folder, writable)]
+    if not timeout > 0:
+        raise ConfigError(f"The timeout of shell must be above 0 seconds, not {timeout!r}.")
+    confined = sandbox is not False and available()
+    if sandbox and not confined:
+        raise ConfigError(
+            "The sandbox needs bubblewrap, and a Linux that allows it user namespaces. "
+            "Install it (apt install bubblewrap), or pass sandbox=False."
+        )
+    if sandbox is None and not confined and not approval:
+        logging.getLogger("treadle").warning(
+            "bubblewrap does not work here, so commands have no sandbox. Pass approval=True or sandbox=False."
+        )
+
+    @functools.cache
+    def scratch() -> Path:
+        path = folder(tempfile.mkdtemp(prefix="treadle-"))
+        weakref.finalize(run, shutil.rmtree, path, ignore_errors=True)
+        return path
+
+    def confinement() -> list[str]:
+        words = arguments(base, network=network, readable=shown, writable=[*changeable, scratch()])
+        return [*words, "/usr/bin/env", f"TMPDIR={scratch()}"]
+
+    async def run(command: str, timeout: float = usual) -> str:
+        if not timeout > 0:
+            raise ToolError("timeout must be above 0 seconds.")
+        try:
+            prefix = confinement() if confined else []
+            done = await run_command(command, base, timeout, env=env, prefix=prefix)
+        except (OSError, ValueError) as error:
+            raise ToolError(f"The command could not start: {error}.") from None
+        output = done.output.rstrip("\n")
+        if done.code:
+            raise ToolError(f"{output}\n[{done.stopped or f'Exit code {done.code}.'}]".lstrip("\n"))
+        return output or "[Exit code 0, and no output.]"
+
+    description = (
+        "Run a shell command in the working folder, with no input. `timeout` is in seconds. Each call is "
+        "a new shell, and whatever it leaves running is ended."
+    )
+    if confined:
+        description += " Only changes to the working folder and $TMPDIR last."
+        description += "" if base / ".git" in changeable else " .git is read-only."
+        description += "" if network else " There is no network."
+    return [tool(run, name="shell", description=description, exclusive=True, approval=approval)]
