@@ -1,0 +1,250 @@
+"""One event loop's connection to an MCP server, opened again if it breaks."""
+
+import asyncio
+import contextvars
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import Client, types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from treadle.core.errors import ConfigError, ToolError
+from treadle.core.messages import Image
+from treadle.core.text import clip
+from treadle.runtime.keys import redact
+from treadle.runtime.threads import in_thread
+from treadle.tools.mcp_process import Process
+from treadle.tools.mcp_results import unpack
+
+MAX_PAGES = 1_000
+MAX_EVENT_BYTES = 50_000_000
+CLOSE_SECONDS = 2.5
+HUNG_SECONDS = 0.5
+"""How long to wait for a server that left its last request unanswered."""
+
+# Or the SDK prints a traceback for each stray line that a server writes.
+for _name in ("mcp", "client"):
+    logging.getLogger(_name).addHandler(logging.NullHandler())
+
+
+@dataclass
+class Link:
+    """What the runs on one loop share. `users` counts them."""
+
+    name: str
+    target: str | list[str]
+    env: Mapping[str, str]
+    cwd: Path | None
+    headers: Mapping[str, str]
+    connect_timeout: float
+    users: int = 0
+
+    def __post_init__(self) -> None:
+        self._connections: list[_Connection] = []
+
+    async def tools(self) -> list[types.Tool]:
+        return (await self._connection()).tools
+
+    def function(self, tool: str) -> Callable[..., Awaitable[str | list[str | Image]]]:
+        async def call(**arguments: Any) -> str | list[str | Image]:
+            try:
+                try:
+                    return await (await self._connection()).call(tool, arguments)
+                except SessionNotFoundError:  # The server was restarted, and has not run the call.
+                    return await (await self._connection()).call(tool, arguments)
+            except (ConfigError, MCPError) as error:
+                raise ToolError(redact(str(error))) from None
+
+        return call
+
+    async def close(self) -> None:
+        connections = [each for each in self._connections if not each.task.done()]
+        if not connections:
+            return
+        for connection in connections:
+            connection.scope.cancel()
+        tasks = [connection.task for connection in connections]
+        try:
+            await asyncio.wait(tasks, timeout=CLOSE_SECONDS if connections[-1].responsive else HUNG_SECONDS)
+        finally:
+            for connection in connections:
+                connection.abort()
+        await asyncio.wait(tasks, timeout=HUNG_SECONDS)
+
+    async def _connection(self) -> "_Connection":
+        if not self.users:
+            raise ConfigError(f"The MCP server {self.name} is closed. Use its tools inside `async with`.")
+        if not self._connections or self._connections[-1].broken:
+            for old in self._connections:
+                old.retire()
+            self._connections = [
+                *(old for old in self._connections if not old.task.done()),
+                _Connection(self),
+            ]
+        connection = self._connections[-1]
+        await connection.settled.wait()
+        if connection.client is None:
+            raise ConfigError(connection.failure)
+        return connection
+
+
+class _Connection:
+    """One session. The SDK must be left by the task that entered it, so a task of its own holds it."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.client: Client | None = None
+        self.tools: list[types.Tool] = []
+        self.process: Process | None = None
+        self.calls = 0
+        self.responsive = self.retired = False
+        self.status = 0  # Of the last HTTP response, which the SDK's errors leave out.
+        self.failure = f"The MCP server {link.name} was closed while it started."
+        self.settled = asyncio.Event()
+        self.scope = anyio.CancelScope(deadline=anyio.current_time() + link.connect_timeout)
+        self.task = asyncio.create_task(self._hold(), context=contextvars.Context())
+        self.task.add_done_callback(lambda _: self.settled.set())
+
+    @property
+    def broken(self) -> bool:
+        exited = self.client is not None and self.process is not None and self.process.exited.is_set()
+        return exited or self.retired or self.task.done()
+
+    def retire(self) -> None:
+        """Take no more calls, and close once those under way have ended."""
+        self.retired = True
+        if not self.calls:
+            self.scope.cancel()
+
+    def abort(self) -> None:
+        if self.process is None:
+            self.task.cancel()
+        elif not self.task.done():
+            self.process.kill()
+
+    async def call(self, tool: str, arguments: dict[str, Any]) -> str | list[str | Image]:
+        assert self.client is not None
+        server = f"MCP server {self.link.name}"
+        self.calls += 1
+        self.responsive = True
+        try:
+            result = await self.client.call_tool(tool, arguments)
+        except asyncio.CancelledError:
+            self.responsive = False
+            raise
+        except SessionNotFoundError:
+            self.retired = True
+            raise
+        except ConnectionClosedError:
+            self.retired = True
+            if self.process:
+                await in_thread(self.process.exited.wait, HUNG_SECONDS)
+            raise ToolError(
+                f"Connection closed: the {server} did not answer, and the call may have taken effect. "
+                f"The next call connects again.{self._detail()}"
+            ) from None
+        except ValueError as error:
+            raise ToolError(f"The {server} sent no valid result: {clip(str(error), 500)}") from None
+        finally:
+            self.calls -= 1
+            if self.retired:
+                self.retire()
+        return unpack(result)
+
+    async def _hold(self) -> None:
+        # Old servers hang or crash on the newest greeting, while a new one refuses the old greeting at once.
+        greetings = ["legacy", "auto", "sse"] if isinstance(self.link.target, str) else ["legacy", "auto"]
+        failures = []
+        with self.scope:
+            for greeting in greetings:
+                try:
+                    await self._serve(greeting)
+                except Exception as raised:
+                    error = next(_leaves(raised))
+                    failures.append(
+                        f"{clip(str(error), 500).rstrip('.') or type(error).__name__}.{self._detail()}"
+                    )
+                    refused = type(error) is MCPError and self.status not in (401, 403)
+                    if self.client or not refused:
+                        break
+        late = f"it timed out after {self.link.connect_timeout:g} seconds (connect_timeout).{self._detail()}"
+        self.failure = redact(f"Cannot connect to the MCP server {self.link.name}: {[*failures, late][0]}")
+
+    async def _serve(self, greeting: str) -> None:
+        async with AsyncExitStack() as stack:
+            client = Client(
+                await self._transport(stack, greeting),
+                mode="auto" if greeting == "auto" else "legacy",
+                client_info=types.Implementation(name="treadle", version=version("treadle")),
+                validate_tool_results=False,  # The call has taken effect, so the model should see what came.
+                cache=None,
+            )
+            await stack.enter_async_context(client)
+            self.tools = await _list(client)
+            self.client, self.responsive, self.scope.deadline = client, True, math.inf
+            self.settled.set()
+            await anyio.sleep_forever()
+
+    async def _transport(self, stack: AsyncExitStack, greeting: str) -> Any:
+        link = self.link
+        if not isinstance(link.target, str):
+            self.process = Process(link.target, link.env, link.cwd)
+            return self.process.transport()
+        if greeting == "sse":
+            return sse_client(
+                link.target, dict(link.headers), timeout=link.connect_timeout, sse_read_timeout=86_400
+            )
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                self.status = response.status_code
+
+        http = httpx2.AsyncClient(headers=link.headers, timeout=None, event_hooks={"response": [note]})
+        await stack.enter_async_context(http)
+        return streamable_http_client(
+            link.target, http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
+        )
+
+    def _detail(self) -> str:
+        if self.process:
+            return self.process.last_words()
+        advice = " Give its credentials in headers." if self.status in (401, 403) else ""
+        return f" It answered HTTP {self.status}.{advice}" if self.status >= 300 else ""
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error.__cause__ if isinstance(error, ConnectionClosedError) and error.__cause__ else error
+
+
+async def _list(client: Client) -> list[types.Tool]:
+    tools: list[types.Tool] = []
+    cursors: list[str | None] = [None]
+    while len(cursors) <= MAX_PAGES:
+        try:
+            page = await client.list_tools(cursor=cursors[-1])
+        except MCPError as error:
+            if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
+                return []
+            raise
+        # A tool that runs only as a background task cannot be called.
+        tools += [
+            tool for tool in page.tools if not tool.execution or tool.execution.task_support != "required"
+        ]
+        if page.next_cursor in ("", *cursors):
+            return tools
+        cursors.append(page.next_cursor)
+    raise ValueError(f"it lists more than {MAX_PAGES:,} pages of tools")
