@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.errors import LimitReached, TreadleError
-from treadle.core.events import CallEnded, CallStarted, Event, Noted, Replied, Started
+from treadle.core.events import CallEnded, CallStarted, Event, Limited, Noted, Replied, Started
 from treadle.core.messages import Reply, Request, User
 from treadle.core.text import clip
 from treadle.memory import prompts
@@ -43,7 +42,7 @@ class Learned:
     def __init__(self) -> None:
         self.began = 0.0
         self.briefing: Noted | None = None
-        self.replied = 0
+        self.answered = 0  # The `seq` of the last event that could lead to an answer.
         self.lessons: list[Lesson] = []
         self._arguments: dict[str, dict[str, Any]] = {}
 
@@ -53,8 +52,10 @@ class Learned:
                 self.began = event.at
             case Noted(name="memory"):
                 self.briefing = event
+            case Limited():
+                self.answered = event.seq
             case Replied(reply=reply):
-                self.replied = event.seq
+                self.answered = event.seq
                 self._arguments = {each.id: each.arguments for each in reply.tool_calls}
             case CallStarted(arguments=dict(arguments)):
                 self._arguments[event.call_id] = arguments
@@ -144,10 +145,11 @@ class Remembering(Hook):
     def _add_answer(self, context: Context, answer: str) -> None:
         learned = context.fold(Learned)
         task, answer = redact(context.task), redact(answer)
-        text = f"Task: {clip(task, MAX_OBSERVATION)}\nAnswer: {clip(answer, MAX_OBSERVATION)}"
+        label = "Partial answer, at a limit" if context.closing else "Answer"
+        text = f"Task: {clip(task, MAX_OBSERVATION)}\n{label}: {clip(answer, MAX_OBSERVATION)}"
         size = max(self._bound // 8, 40)
-        note = f"[run {context.run_id}] Task: {clip(task, size // 2)}\nAnswer: {clip(answer, size)}"
-        learned.lessons.append(Lesson(learned.replied, "answer", text, note if self._bound else ""))
+        note = f"[run {context.run_id}] Task: {clip(task, size // 2)}\n{label}: {clip(answer, size)}"
+        learned.lessons.append(Lesson(learned.answered, "answer", text, note if self._bound else ""))
 
     async def _save(self, context: Context) -> bool:
         """Whether all is stored. What is not stays in the fold for the next try, and the run goes on."""
@@ -212,7 +214,7 @@ def _briefed(request: Request, context: Context) -> Request:
 
 def _share(context: Context, most: float, share: float) -> float:
     """Seconds that memory may take, so that it never uses up the run's."""
-    return min(most, share * (math.inf if context.seconds_left is None else context.seconds_left))
+    return min(most, share * context.seconds_left)
 
 
 def _oldest(notes: list[tuple[int, str]], size: int) -> list[tuple[int, str]]:

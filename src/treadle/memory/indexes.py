@@ -25,7 +25,7 @@ class Index(Protocol):
         """Passages were deleted."""
 
     def matching(self, sql: Transaction, words: Sequence[str], count: int) -> list[int]:
-        """The newest passages that have all of these words."""
+        """The newest passages that have all of these words, in any order."""
 
     def nearest(
         self, sql: Transaction, embedder: int, vector: Any, count: int, also: list[int]
@@ -48,28 +48,29 @@ class SQLiteIndex:
             "INSERT INTO treadle_passages (scope, item, text) VALUES (?, ?, ?)",
             [encode(sql.scope), item, encode(text)],
         ).lastrowid
+        sql("INSERT OR IGNORE INTO treadle_scopes VALUES (NULL, :key, random())", key=digest(sql.scope))
         sql.connection.execute(
-            "INSERT INTO treadle_words (rowid, words) VALUES (?, ?)", [passage, " ".join([_tag(sql), *words])]
+            "INSERT INTO treadle_words (rowid, words) VALUES (?, ?)", [passage, _terms(sql, words)]
         )
 
     def add_vector(self, sql: Transaction, embedder: int, passage: int, vector: Any) -> None:
-        sql.connection.execute("INSERT OR IGNORE INTO treadle_epochs VALUES (?, random())", [_tag(sql)])
         sql.connection.execute(
             "INSERT OR IGNORE INTO treadle_vectors SELECT scope, ?, id, ? FROM treadle_passages WHERE id = ?",
             [embedder, vector.tobytes(), passage],
         )
 
     def erased(self, sql: Transaction) -> None:
-        sql.connection.execute("UPDATE treadle_epochs SET epoch = random() WHERE tag = ?", [_tag(sql)])
+        sql("UPDATE treadle_scopes SET epoch = random() WHERE digest = :key", key=digest(sql.scope))
         # FTS5 keeps deleted words in the file until it merges its segments.
         sql("INSERT INTO treadle_words (treadle_words) VALUES ('optimize')")
 
     def matching(self, sql: Transaction, words: Sequence[str], count: int) -> list[int]:
-        rows = sql.connection.execute(
-            "SELECT rowid FROM treadle_words(?) ORDER BY rowid DESC LIMIT ?",
-            [" ".join(f'"{word}"' for word in [*words, _tag(sql)]), count],
+        [(ids,)] = sql.connection.execute(  # As one row, since each row waits for the GIL anew.
+            "SELECT group_concat(id)"
+            " FROM (SELECT rowid AS id FROM treadle_words(?) ORDER BY rowid DESC LIMIT ?)",
+            [_terms(sql, words), count],
         )
-        return [id for (id,) in rows.fetchall()]
+        return [int(id) for id in ids.split(",")] if ids else []
 
     def nearest(
         self, sql: Transaction, embedder: int, vector: Any, count: int, also: list[int]
@@ -86,9 +87,7 @@ class SQLiteIndex:
         return dict(zip(ids[rows].tolist(), scores[rows].tolist(), strict=True))
 
     def _matrix(self, sql: Transaction, embedder: int, width: int) -> "_Matrix":
-        epoch = sql.connection.execute(
-            "SELECT epoch FROM treadle_epochs WHERE tag = ?", [_tag(sql)]
-        ).fetchone()
+        _, epoch = _scope(sql)
         with self._lock:
             matrix = self._matrices.pop((sql.scope, embedder), None)
             if matrix is None or matrix.epoch != epoch:
@@ -99,15 +98,22 @@ class SQLiteIndex:
         return matrix
 
 
-def _tag(sql: Transaction) -> str:
-    """A word that stands for the scope. No text can supply it, since § is no letter."""
-    return f"§{digest(sql.scope)}§"
+def _scope(sql: Transaction) -> tuple[int, int]:
+    """The scope's number and epoch."""
+    rows = sql("SELECT number, epoch FROM treadle_scopes WHERE digest = :key", key=digest(sql.scope))
+    return rows[0] if rows else (0, 0)
+
+
+def _terms(sql: Transaction, words: Iterable[str]) -> str:
+    """Each scope has words of its own in the index, so a search reads no other's. § is in no word."""
+    number, _ = _scope(sql)
+    return " ".join(f'"{number}§{word}"' for word in words)
 
 
 class _Matrix:
     """One scope's vectors in the order of their passages. It only grows, so a reader needs no lock."""
 
-    def __init__(self, epoch: object, width: int) -> None:
+    def __init__(self, epoch: int, width: int) -> None:
         import numpy as np
 
         self.epoch = epoch

@@ -27,6 +27,8 @@ BATCH = 16
 CANDIDATES = 30
 COMMON = 200
 """A word in this many passages is common, and only its newest matches are read."""
+COMBINED = 3
+"""How many common words are also looked up together with the rarest."""
 KEYWORD_WEIGHT = 0.5
 """What matching every keyword adds to a passage's cosine similarity."""
 PROBE = "Which model wrote this vector?"
@@ -103,11 +105,10 @@ class Recall:
         matches = {word: set(matching(sql, [word], cap)) for word in keywords(query)}
         weights = {word: 1 / math.log2(1 + max(len(ids), 1)) for word, ids in matches.items()}
         # An older passage still gets credit for a common word where it has the rarer words too.
-        together: list[str] = []
-        for word in sorted(filter(matches.get, matches), key=lambda w: (len(matches[w]), min(matches[w]))):
-            if not together:
-                together.append(word)
-            elif len(matches[word]) == cap and (ids := matching(sql, [*together, word], cap)):
+        rarest = sorted(filter(matches.get, matches), key=lambda w: (len(matches[w]), min(matches[w])))
+        together = rarest[:1]
+        for word in [word for word in rarest[1:] if len(matches[word]) == cap][:COMBINED]:
+            if ids := matching(sql, [*together, word], cap):
                 together.append(word)
                 for each in together:
                     matches[each].update(ids)

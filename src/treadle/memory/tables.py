@@ -67,7 +67,8 @@ SCHEMA = Schema(
         "CREATE VIRTUAL TABLE treadle_words"
         " USING fts5(words, tokenize='porter ascii', detail=none, columnsize=0)",
         # A new epoch tells every process that its copy of a scope's vectors holds some that are gone.
-        "CREATE TABLE treadle_epochs (tag TEXT PRIMARY KEY, epoch INTEGER NOT NULL)",
+        "CREATE TABLE treadle_scopes"
+        " (number INTEGER PRIMARY KEY, digest BLOB UNIQUE NOT NULL, epoch INTEGER NOT NULL)",
         # Foreign keys are off unless each connection asks for them. Triggers always hold.
         "CREATE TRIGGER treadle_item_deleted AFTER DELETE ON treadle_items BEGIN"
         " DELETE FROM treadle_passages WHERE item = old.id;"

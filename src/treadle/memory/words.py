@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 PASSAGE = 700  # Characters. Prose of this length fits in what the default model reads.
 OVERLAP = 100
-MAX_QUERY_WORDS = 24
+MAX_QUERY_WORDS = 16
 
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f]")
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul do not set every word apart.
