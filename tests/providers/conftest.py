@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.providers.protocols import PROTOCOLS
 from tests.providers.server import Server
 from treadle.providers.services import SERVICES
 
@@ -19,3 +20,18 @@ def no_ambient_settings(monkeypatch):
 def server():
     with Server() as server:
         yield server
+
+
+@pytest.fixture(params=PROTOCOLS, ids=repr)
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture
+def emit(stream):
+    return (lambda delta: None) if stream else None

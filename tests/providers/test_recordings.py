@@ -3,20 +3,24 @@
 import json
 import random
 import re
+from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from tests.conftest import SHARED, needs_shared
+from tests.providers.protocols import ANTHROPIC, CHAT, GEMINI, RESPONSES
 from tests.providers.server import Answer, Server
 from treadle.core.errors import ModelError
 from treadle.core.events import ReasoningDelta, TextDelta
-from treadle.core.messages import Request, User
+from treadle.core.messages import Request, ToolResult, User
 from treadle.providers import load_model
 from treadle.providers.services import SERVICES
 
 pytestmark = needs_shared
 
 PREFIXES = {"openai-responses": "openai"}
+BY_FOLDER = {"openai-chat": CHAT, "openai-responses": RESPONSES, "anthropic": ANTHROPIC, "gemini": GEMINI}
 FILES = sorted((SHARED / "wire").glob("*/*.json"))
 QUESTION = Request([User("Hello")])
 
@@ -120,3 +124,43 @@ async def test_a_stream_cut_short_of_its_end_is_a_failed_attempt(path, server):
                     True,
                     False,
                 )
+
+
+def follow_ups(exchanges):
+    """Each reply with calls, and the next request if it was accepted."""
+    for before, after in pairwise(exchanges):
+        if before["expect"].get("tool_calls") and after["request"] and after["response"]["status"] == 200:
+            yield before, after["request"]["body"]
+
+
+@each(lambda exchanges: any(follow_ups(exchanges)))
+async def test_a_follow_up_carries_what_the_accepted_one_did(path, server):
+    model, exchanges = recording(path, server)
+    protocol = BY_FOLDER[path.parent.name]
+    for exchange, accepted in follow_ups(exchanges):
+        server.script(answer(exchange))
+        reply = await model.reply(QUESTION)
+        theirs = list(protocol.history(accepted))
+        their_calls = [row for row in theirs if row[0] == "call"][-len(reply.tool_calls) :]
+        their_results = [row for row in theirs if row[0] == "result"][-len(reply.tool_calls) :]
+        # Where the provider gave no id, each client makes up its own.
+        calls = [
+            replace(call, id=call.id or row[1] or "")
+            for call, row in zip(reply.tool_calls, their_calls, strict=True)
+        ]
+        texts = {row[1]: row[2] for row in their_results}
+        results = [
+            ToolResult(c.id, texts.get(c.id, row[2]), name=c.name)
+            for c, row in zip(calls, their_results, strict=True)
+        ]
+        await model.reply(Request([User("Hello"), reply.replace(tool_calls=calls).message, *results]))
+        ours = list(protocol.history(server.requests[-1].body))
+        assert [row[2:] for row in ours if row[0] == "call"] == [row[2:] for row in their_calls]
+        assert [row[1] for row in ours if row[0] == "call"] == [call.id or None for call in calls]
+        assert [row[1:] for row in ours if row[0] == "result"] == [
+            (r.call_id or None, r.text) for r in results
+        ]
+        assert all(row[1] in (None, call.id) for call, row in zip(calls, their_calls, strict=True))
+        earlier = list(protocol.history(exchange["request"]["body"]))
+        their_reasoning = [row for row in theirs if row[0] == "reasoning" and row not in earlier]
+        assert [row for row in ours if row in their_reasoning] == their_reasoning

@@ -27,11 +27,11 @@ class _Call(Struct):
     arguments: list[str]
     extra: Json | None = None
 
-    def precedes(self, id: Any, name: Any, arguments: str) -> bool:
+    def precedes(self, index: Any, id: Any, name: Any, arguments: str) -> bool:
         """Whether a delta in this call's place begins another: some servers number every call 0, or none."""
         if not (name and self.name):
             return False
-        if id and self.id:
+        if id and self.id and (id != self.id or index is not None):
             return bool(id != self.id)
         so_far = "".join(self.arguments) if arguments.startswith("{") else ""
         return bool(so_far) and ToolCall.parse("", "", so_far).malformed is None
@@ -106,10 +106,11 @@ class ChatReader(Reader):
         id, name, arguments = delta.get("id"), function.get("name"), function.get("arguments")
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else encode(arguments).decode()
-        call = self._by_index.get(delta.get("index"))
-        if call is None or call.precedes(id, name, arguments):
+        index = delta.get("index")
+        call = self._by_index.get(index)
+        if call is None or call.precedes(index, id, name, arguments):
             self._calls.append(call := _Call(id, name, []))
-        self._by_index[delta.get("index")] = self._by_index[None] = call
+        self._by_index[index] = self._by_index[None] = call
         call.id, call.name = call.id or id, call.name or name
         call.extra = delta.get("extra_content") or call.extra
         call.arguments.append(arguments)

@@ -11,6 +11,7 @@ from io import BytesIO
 from typing import Any, Self
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -78,7 +79,7 @@ class HttpModel(HostedModel):
         key = (key or "").strip()
         self.conceal(key)
         official = self._origin.scheme == "https" and self._origin == URL(self._service.url).origin()
-        if official and not (key or self._secrets):
+        if official and not (key or self.settings.headers or self._base.query):  # Those may hold one.
             return None
         headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "treadle"})
         headers.update(self.dialect.headers(key))
@@ -90,7 +91,7 @@ class HttpModel(HostedModel):
         return headers
 
     def look_up(self) -> tuple[Price | None, int | None]:
-        long_cache = "1h" in str(self.dialect.fields.get("cache_control"))
+        long_cache = "1h" in str(self.settings.fields.get("cache_control"))
         url = f"{self._origin}{self._base.path}"
         return prices.look_up(self.dialect.model, self._service.catalogue, url, long_cache)
 
@@ -137,7 +138,7 @@ class HttpModel(HostedModel):
                 if response.status >= 300:
                     raise await self._rejection(response)
                 return await _read(response, reader, emit)
-        except (aiohttp.ClientError, ModelError) as cause:
+        except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
         if response is not None:
             ids = (response.headers.get(name) for name in ("x-request-id", "request-id", "apim-request-id"))
@@ -169,7 +170,7 @@ class HttpModel(HostedModel):
             error.args = (f"{str(error).rstrip('. ')}. {self._key_advice()}",)
         return error
 
-    def _broken(self, cause: aiohttp.ClientError, stream: bool) -> ModelError:
+    def _broken(self, cause: Exception, stream: bool) -> ModelError:
         where = (
             f"{self._origin} through the proxy {self._proxy.origin()}" if self._proxy else str(self._origin)
         )

@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from multidict import CIMultiDict
 from yarl import URL
 
 from treadle.core.errors import ModelError
@@ -109,9 +110,12 @@ async def _translated(step: Any, sent: bool) -> Any:
         message = str(getattr(cause, "message", cause)).partition("Traceback (most")[0]
         if type(cause).__name__ == "ContextWindowExceededError":
             raise ModelError(message, "overflow", status=status) from None
-        error = failure(
-            message, status if isinstance(status, int) else None, {k.lower(): v for k, v in headers.items()}
-        )
+        body = {
+            "message": message,
+            "code": getattr(cause, "code", None),
+            "details": getattr(cause, "body", None),
+        }
+        error = failure(body, status if isinstance(status, int) else None, CIMultiDict(headers.items()))
         error.request_id = getattr(cause, "request_id", None)
         # LiteLLM gives a broken connection a status too, so only a refusal is known to be free.
         error.free = not sent and error.kind != "server"
