@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
 
 import msgspec
@@ -117,6 +118,16 @@ class Tool:
         if self.timeout is not None and not 0 < self.timeout <= math.inf:
             raise ConfigError(f"The timeout of {self.name} must be above 0 seconds, not {self.timeout!r}.")
         object.__setattr__(self, "spec", ToolSpec(self.name, clean(self.description), self.parameters))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
+        """Bind a decorated method."""
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        is_method = next(iter(inspect.signature(self.function).parameters), None) == "self"
+        return replace(self, function=self.function.__get__(instance)) if is_method else self
 
 
 @runtime_checkable

@@ -16,3 +16,8 @@ def clip(text: str, limit: int, gap: str = " … ") -> str:
         return text
     tail = limit // 3
     return text[: limit - tail] + gap + text[len(text) - tail :]
+
+
+def head(text: str, size: int) -> str:
+    """As much of the start of `text` as fits in `size` bytes."""
+    return text[:size].encode()[:size].decode(errors="ignore")

@@ -1,0 +1,316 @@
+"""The agent: a model, its tools and its limits."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
+
+import msgspec
+
+from treadle import assembly
+from treadle.core.errors import ConfigError
+from treadle.core.events import Started, Stored
+from treadle.core.history import Task, as_user, conversation
+from treadle.core.limits import DEFAULTS, Limits, budget_of, named
+from treadle.core.messages import Message
+from treadle.core.openings import Opening, through_step
+from treadle.core.output import Output
+from treadle.core.run import Run
+from treadle.core.text import clean
+from treadle.engine import team
+from treadle.engine.blueprint import Blueprint, Instructions
+from treadle.engine.log import observers
+from treadle.engine.runner import Runner
+from treadle.guards import Compaction, Verify
+from treadle.guards.verify import Check
+from treadle.observe.logs import log_progress
+from treadle.ports import Hook, Model, Tool
+from treadle.runtime.threads import run_sync
+from treadle.stream import Stream
+from treadle.tools.function import Options, tool
+
+if TYPE_CHECKING:
+    from treadle.journals import Journal
+    from treadle.memory import Memory
+
+T = TypeVar("T")
+Models = str | Model | Sequence[str | Model]
+
+observers.append(log_progress)
+
+
+class _Common(TypedDict, total=False):
+    deps: Any
+    limits: Limits | None
+
+
+class RunOptions(_Common, total=False):
+    id: str | None
+    history: Iterable[Message | Mapping[str, Any]]
+    meta: Mapping[str, Any] | None
+
+
+class ResumeOptions(_Common, total=False):
+    approve: str | Iterable[str]
+    deny: str | Iterable[str] | Mapping[str, str]
+    by: str | None
+    say: Task | None
+    afresh: bool
+
+
+class ForkOptions(_Common, total=False):
+    say: Task | None
+    id: str | None
+    meta: Mapping[str, Any] | None
+
+
+class Agent(Generic[T]):
+    """Holds no state of any run, and serves many at once, from any thread or event loop.
+
+    It opens connections as needed and closes them by itself; `async with agent:` keeps them open.
+
+    Args:
+        model: A string such as `"openai:gpt-4o"`, a model, or a list of these to fall back on in order.
+        tools: Typed functions, `Tool`s, other agents, `MCP` servers, or lists of these.
+        instructions: Text, or a function of the `Context`, sync or async.
+        output_type: What the answer is validated as. A wrong answer goes back to the model.
+        verify: `check(output, context)`, which returns `None` or a complaint; or `True`, to make the
+            model check its answer with a tool.
+        planner: The model that writes a task list first; `True` for the agent's own.
+        memory: A `Memory`, or its path or URL.
+        hooks: `Hook`s, the outermost first. A guard replaces the default of its class.
+        journal: A `Journal`, or its path or URL.
+        name, description: How another agent sees this one as a tool.
+    """
+
+    def __init__(
+        self,
+        model: Models,
+        *,
+        tools: Any = (),
+        instructions: Instructions = "",
+        output_type: type[T] = str,  # type: ignore[assignment]
+        limits: Limits | None = Limits(),  # noqa: B008
+        verify: Check | bool | None = None,
+        planner: Models | bool | None = None,
+        memory: Memory | str | os.PathLike[str] | None = None,
+        hooks: Iterable[Hook] = (),
+        journal: Journal | str | os.PathLike[str] | None = None,
+        name: str = "agent",
+        description: str = "",
+    ) -> None:
+        self.name, self.description = name, description
+        self.limits = _checked(limits) or Limits()
+        self.journal: Journal | None = _opened(journal, "Journal")
+        self.memory: Memory | None = _opened(memory, "Memory")
+        named_tools, toolsets = assembly.tools([tools, self.memory.tools if self.memory else ()])
+        guards, own, checks = assembly.hooks(hooks, verify)
+        if not (named_tools or toolsets) and any(
+            isinstance(each, Verify) and each.check is True for each in checks
+        ):
+            raise ConfigError("verify=True needs a tool to check with. Add one, or give verify a function.")
+        for guard in guards:
+            if isinstance(guard, Compaction) and guard.enabled:
+                named_tools.setdefault((reader := guard.reader()).name, reader)
+        self._blueprint = Blueprint(
+            name=name,
+            models=assembly.models(model),
+            tools=named_tools,
+            toolsets=toolsets,
+            instructions=instructions or "",
+            output=Output(output_type),
+            limits=self.limits,
+            hooks=[*guards, *own, *checks, *([self.memory.hook] if self.memory else ())],
+        )
+        if planner:
+            from treadle.planning import planned
+
+            self._blueprint = planned(self._blueprint, None if planner is True else assembly.models(planner))
+        self._kept: dict[asyncio.AbstractEventLoop, list[AsyncExitStack]] = {}
+
+    async def run(self, task: Task, **options: Unpack[RunOptions]) -> Run[T]:
+        """Work on a task until it is done, reaches a limit, or pauses for a person.
+
+        With a journal and an `id` that it knows, this picks that run up or returns its result, so it is
+        safe to repeat. `history` is earlier messages, `deps` is for `Context.deps`, `limits` overrides the
+        fields that it names, and `meta` is JSON of your own to store with the run.
+
+        Raises `RunFailed` if the provider cannot be reached or rejects the request.
+        """
+        return await self._starter(task, **options)()
+
+    async def resume(self, run: Run[Any] | str, /, **options: Unpack[ResumeOptions]) -> Run[T]:
+        """Go on after a crash, a failure, a cancellation, a pause or a limit. Spend carries over.
+
+        `approve` and `deny` take ids from `run.pending`, `deny` also as `{id: reason}`; `by` records who
+        decided. `limits` are totals. `say` adds a user message and denies the undecided calls; on a run
+        that is done, or with `afresh`, it is the next task, and the limits start afresh.
+
+        Raises `RunBusy` if the run has a live owner.
+        """
+        return await self._resumer(run, **options)()
+
+    async def fork(self, run: Run[Any] | str, /, *, step: int, **options: Unpack[ForkOptions]) -> Run[T]:
+        """Go on from the end of a step in a copy of a run, with this agent. The original is unchanged."""
+        if not isinstance(run, Run):
+            run = await self._needs_journal().get(run)
+        return await self._forker(run, step, **options)()
+
+    def run_sync(self, task: Task, **options: Unpack[RunOptions]) -> Run[T]:
+        """`run` for sync code. It works inside a running event loop too, as in a notebook."""
+        return run_sync(self.run(task, **options))
+
+    def resume_sync(self, run: Run[Any] | str, /, **options: Unpack[ResumeOptions]) -> Run[T]:
+        return run_sync(self.resume(run, **options))
+
+    def fork_sync(self, run: Run[Any] | str, /, *, step: int, **options: Unpack[ForkOptions]) -> Run[T]:
+        return run_sync(self.fork(run, step=step, **options))
+
+    def stream(self, task: Task, **options: Unpack[RunOptions]) -> Stream[T]:
+        """`run`, as a stream of its events and of text and reasoning deltas."""
+        return Stream(self._starter(task, **options))
+
+    def stream_resume(self, run: Run[Any] | str, /, **options: Unpack[ResumeOptions]) -> Stream[T]:
+        return Stream(self._resumer(run, **options))
+
+    def as_tool(self, **options: Unpack[Options]) -> Tool:
+        """This agent as a tool. Needed only to set options, such as `approval`."""
+        description = self.description or f"Hand a task to the agent {self.name}, and get its answer."
+        return tool(team.as_tool(self._blueprint, description), **options)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            parts = [part for each in self._blueprint.team() for part in (*each.models, *each.toolsets)]
+            for part in (*parts, self.journal, self.memory):
+                if isinstance(part, AbstractAsyncContextManager):
+                    await stack.enter_async_context(part)
+            self._kept.setdefault(asyncio.get_running_loop(), []).append(stack.pop_all())
+        return self
+
+    async def __aexit__(self, *exc: object) -> None:
+        stack = self._kept[loop := asyncio.get_running_loop()].pop()
+        if not self._kept[loop]:
+            del self._kept[loop]
+        await stack.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name} on {', '.join(model.name for model in self._blueprint.models)}>"
+
+    def _starter(
+        self,
+        task: Task,
+        id: str | None = None,
+        history: Iterable[Message | Mapping[str, Any]] = (),
+        meta: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        limits: Limits | None = None,
+    ) -> Runner:
+        start = Started(
+            as_user(task), self.name, {}, history=conversation(history or ()) or (), meta=_storable(meta)
+        )
+        return self._runner(_run_id(id), (), deps, limits, start=start)
+
+    def _resumer(
+        self,
+        run: Run[Any] | str,
+        approve: str | Iterable[str] = (),
+        deny: str | Iterable[str] | Mapping[str, str] = (),
+        by: str | None = None,
+        say: Task | None = None,
+        afresh: bool = False,
+        deps: Any = None,
+        limits: Limits | None = None,
+    ) -> Runner:
+        if not isinstance(run, Run):
+            self._needs_journal()
+        reasons = deny if isinstance(deny, Mapping) else dict.fromkeys(_ids(deny), "")
+        return self._runner(
+            run.id if isinstance(run, Run) else _run_id(run or ""),
+            run.events if isinstance(run, Run) else (),
+            deps,
+            limits,
+            approve=_ids(approve),
+            deny={id: clean(str(reason or "")) for id, reason in reasons.items()},
+            by=None if by is None else clean(str(by)),
+            say=None if say is None else as_user(say),
+            afresh=afresh,
+        )
+
+    def _forker(
+        self,
+        run: Run[Any],
+        step: int,
+        say: Task | None = None,
+        id: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        limits: Limits | None = None,
+    ) -> Runner:
+        if id == run.id:
+            raise ConfigError(f"A fork needs an id of its own, not {id!r}. Leave id out to get a new one.")
+        first, *rest = through_step(run.id, run.events, step)
+        seed = [first if meta is None else msgspec.structs.replace(first, meta=_storable(meta)), *rest]
+        message = None if say is None else as_user(say)
+        return self._runner(_run_id(id), seed, deps, limits, say=message, forked_from=run.id)
+
+    def _runner(
+        self, id: str, seed: Sequence[Stored], deps: Any, limits: Limits | None, **wishes: Any
+    ) -> Runner:
+        budget = budget_of(self.limits, _checked(limits))
+        opening = Opening(
+            limits=DEFAULTS | named(self.limits),
+            overrides=named(limits),
+            shares_budget=bool(budget),
+            **wishes,
+        )
+        return Runner(
+            blueprint=self._blueprint,
+            store=self.journal,
+            id=id,
+            opening=opening,
+            seed=seed,
+            deps=deps,
+            budget=budget,
+        )
+
+    def _needs_journal(self) -> Journal:
+        if self.journal is None:
+            raise ConfigError(
+                "This agent has no journal to find a run in. Pass the Run itself, or set journal=."
+            )
+        return self.journal
+
+
+def _opened(given: Any, kind: str) -> Any:
+    """A journal or memory from its path or URL, imported only then."""
+    import treadle
+
+    return getattr(treadle, kind)(given) if isinstance(given, str | os.PathLike) else given
+
+
+def _checked(limits: Limits | None) -> Limits | None:
+    if not isinstance(limits, Limits | None):
+        raise ConfigError(f"limits must be a Limits, as in Limits(steps=10, usd=0.5), not {limits!r}.")
+    return limits
+
+
+def _run_id(given: str | None) -> str:
+    if given is None:
+        return os.urandom(6).hex()
+    if not isinstance(given, str) or not 0 < len(given) <= 200 or not given.isprintable():
+        raise ConfigError(f"A run's id is a string of 1 to 200 printable characters, not {given!r}.")
+    return given
+
+
+def _ids(given: Any) -> list[str]:
+    return [given] if isinstance(given, str) else [getattr(each, "id", each) for each in given or ()]
+
+
+def _storable(meta: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(dict(meta)), type=dict[str, Any]) if meta else {}
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"meta holds only what JSON can: {error}") from None

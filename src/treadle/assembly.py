@@ -1,0 +1,98 @@
+"""From what a user passes to `Agent` to the one form that the engine takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from treadle.core.errors import ConfigError
+from treadle.core.messages import Reply, Request
+from treadle.guards import Compaction, Stuck, Verify
+from treadle.ports import Emit, Hook, Model, Provider, Tool, Toolset
+from treadle.tools.function import tool
+
+
+class _Plain(Provider):
+    """An object that only has `reply`. It may have any of a provider's attributes too."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.name = str(getattr(model, "name", type(model).__name__))
+        self.max_tokens = getattr(model, "max_tokens", None)
+        self.price = getattr(model, "price", None)
+        self.context_window = getattr(model, "context_window", None)
+
+    price = context_window = None
+
+    async def reply(self, request: Request, emit: Emit | None = None) -> Reply:
+        return await (self._model.reply(request, emit=emit) if emit else self._model.reply(request))
+
+
+def models(given: Any) -> list[Provider]:
+    """One model, or a list of them in the order of fallback."""
+    if isinstance(given, list | tuple) and given:
+        return [model for each in given for model in models(each)]
+    if isinstance(given, str):
+        from treadle.providers import load_model
+
+        return [load_model(given)]
+    if not callable(getattr(given, "reply", None)):
+        raise ConfigError(
+            f"A {type(given).__name__} is no model. Give a string such as 'openai:gpt-4o', "
+            "or an object with `async def reply(request, emit=None)`."
+        )
+    return [given if isinstance(given, Provider) else _Plain(given)]
+
+
+def tools(given: Any) -> tuple[dict[str, Tool], list[Toolset]]:
+    named: dict[str, Tool] = {}
+    toolsets: list[Toolset] = []
+    for each in _flat(given):
+        if isinstance(each, Tool):
+            if each.name in named:
+                raise ConfigError(
+                    f"Two tools are named {each.name!r}. Rename one, with tool(function, name=...) "
+                    "or Agent(name=...)."
+                )
+            named[each.name] = each
+        else:
+            toolsets.append(each)
+    return named, toolsets
+
+
+def _flat(given: Any) -> Iterator[Tool | Toolset]:
+    if hasattr(given, "as_tool"):
+        yield given.as_tool()
+    elif isinstance(given, Tool | Toolset):
+        yield given
+    elif callable(given):
+        yield tool(given)
+    elif isinstance(given, Mapping):
+        yield from (tool(function, name=name) for name, function in given.items())
+    elif isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        for each in given:
+            yield from _flat(each)
+    else:
+        raise ConfigError(
+            f"{given!r} is no tool. Give a function, a Tool, an Agent, an MCP, or a list of these."
+        )
+
+
+def hooks(given: Iterable[Hook], verify: Any) -> tuple[list[Hook], list[Hook], list[Hook]]:
+    """The guards that shape each step, the user's own hooks, and the checks of an answer."""
+    given = [given] if isinstance(given, Hook) else list(given)
+    for hook in given:
+        if not isinstance(hook, Hook):
+            raise ConfigError(f"{hook!r} is no hook. Give an instance of a subclass of treadle.Hook.")
+        for method in ("think", "act", "turn"):
+            if not inspect.iscoroutinefunction(getattr(hook, method)):
+                raise ConfigError(f"{type(hook).__name__}.{method} must be defined with `async def`.")
+    guards = [_of(Compaction, given) or [Compaction()], _of(Stuck, given) or [Stuck()]]
+    checks = _of(Verify, given) or ([Verify(verify)] if verify else [])
+    own = [hook for hook in given if not isinstance(hook, Compaction | Stuck | Verify)]
+    return [chosen[-1] for chosen in guards], own, checks
+
+
+def _of(kind: type, given: Sequence[Hook]) -> list[Hook]:
+    return [hook for hook in given if isinstance(hook, kind)]

@@ -1,0 +1,105 @@
+"""Earlier messages, from anywhere, made into a conversation that every provider accepts."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.core import wording
+from treadle.core.errors import ConfigError
+from treadle.core.messages import Assistant, Image, Message, ToolCall, ToolResult, User
+
+Task = str | User | Sequence[str | Image]
+
+
+def as_user(task: Task) -> User:
+    """A message from text, or from a list of text and images."""
+    if not isinstance(task, User):
+        parts = task if isinstance(task, list | tuple) else [task]
+        if strays := [part for part in parts if not isinstance(part, str | Image)]:
+            raise ConfigError(
+                f"A task is text, or a list of text and Image, not {type(strays[0]).__name__}. "
+                "Earlier messages go in history=."
+            )
+        text = "\n\n".join(part for part in parts if isinstance(part, str))
+        task = User(text, [part for part in parts if isinstance(part, Image)])
+    if not task.text.strip() and not task.images:
+        raise ConfigError("The message is empty. Say what the agent should do.")
+    return task
+
+
+def with_unique_ids(calls: Sequence[ToolCall], taken: Container[str], hint: int) -> list[ToolCall]:
+    """Replace empty and repeated ids, in the same way on every replay."""
+    unique: dict[str, ToolCall] = {}
+    spare = (f"call_{number}" for number in itertools.count(hint + 1))
+    for call in calls:
+        while not call.id or call.id in taken or call.id in unique:
+            call = replace(call, id=next(spare))
+        unique[call.id] = call
+    return list(unique.values())
+
+
+def conversation(history: Iterable[Message | Mapping[str, Any]]) -> list[Message]:
+    """Each call gets one result, right after it. A result whose call was trimmed away is dropped."""
+    messages: list[Message] = []
+    taken: set[str] = set()
+    given = [_read(item, position) for position, item in enumerate(history)]
+    for position, message in enumerate(given):
+        if isinstance(message, Assistant) and message.tool_calls:
+            rest = (given[at] for at in range(position + 1, len(given)))
+            turn = itertools.takewhile(lambda later: not isinstance(later, Assistant), rest)
+            results = [later for later in turn if isinstance(later, ToolResult)]
+            calls = with_unique_ids(message.tool_calls, taken, len(taken))
+            taken.update(call.id for call in calls)
+            same = calls == list(message.tool_calls)
+            messages.append(message if same else replace(message, tool_calls=calls, native=None))
+            for old, call in zip(message.tool_calls, calls, strict=True):
+                if result := next((each for each in results if each.call_id == old.id), None):
+                    results.remove(result)
+                    messages.append(replace(result, call_id=call.id, name=call.name))
+                else:
+                    messages.append(wording.interrupted(call, started=True))
+        elif isinstance(message, User) or (isinstance(message, Assistant) and message.text.strip()):
+            messages.append(message)
+    return messages
+
+
+def _read(item: Message | Mapping[str, Any], position: int) -> Message:
+    """A message as it is, or from a dict in the Chat Completions form."""
+    if isinstance(item, User | Assistant | ToolResult):
+        return item
+    try:
+        content = item.get("content") or item.get("text") or ""
+        parts: list[Any] = [{"text": content}] if isinstance(content, str) else content
+        text = "\n".join(part["text"] for part in parts if "image_url" not in part)
+        images = [_image(part["image_url"]["url"]) for part in parts if "image_url" in part]
+        match item["role"]:
+            case "user":
+                return User(text, images)
+            case "system" | "developer":
+                return User(f"Instructions for this conversation:\n{text}" if text else "")
+            case "assistant":
+                calls = [
+                    (call.get("id"), call.get("function", call)) for call in item.get("tool_calls") or ()
+                ]
+                return Assistant(text, [ToolCall.parse(id, f["name"], f.get("arguments")) for id, f in calls])
+            case "tool":
+                return ToolResult(item.get("tool_call_id") or item.get("call_id") or "", text, images=images)
+        cause = f"its role is {item['role']!r}"
+    except KeyError as error:
+        cause = f"it lacks {error}"
+    except (AttributeError, TypeError, ValueError):
+        cause = "it has another shape"
+    raise ConfigError(
+        f"Cannot read history[{position}]: {cause}. Pass a run's messages, or Chat Completions dicts "
+        'such as {"role": "user", "content": "..."}.'
+    )
+
+
+def _image(url: str) -> Image:
+    media_type, inline, data = url.removeprefix("data:").partition(";base64,")
+    return Image(base64.b64decode(data), media_type) if inline else Image(url=url)

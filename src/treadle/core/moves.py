@@ -1,0 +1,75 @@
+"""What an agent does next. Every decision of the loop is here, and none touches the world."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treadle.core.messages import ToolCall
+from treadle.core.state import State
+
+TRIES = 3
+"""How many cut-off, empty or ill-typed replies the model may give before the run is closed."""
+
+
+@dataclass(frozen=True)
+class Think:
+    """Ask the model for the next step, or for the closing turn."""
+
+
+@dataclass(frozen=True)
+class Act:
+    """Give these calls their results."""
+
+    calls: Sequence[ToolCall]
+
+
+@dataclass(frozen=True)
+class Review:
+    """Accept the answer, or send it back."""
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """Tell the model that its reply was cut off or empty."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Pause until a person decides."""
+
+
+@dataclass(frozen=True)
+class Close:
+    """Stop working, and make way for the closing turn."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Conclude:
+    """End at a limit, with the best answer that there is."""
+
+
+Move = Think | Act | Review | Nudge | Wait | Close | Conclude
+
+
+def next_move(state: State) -> Move | None:
+    if state.ended:
+        return None
+    if calls := state.calls:
+        ready = [call for call in calls.open if not calls.waits(call.id)]
+        return Act(ready) if ready else Wait()
+    reply = state.reply
+    if state.limited:
+        return Think() if state.limited.prompt and reply is None else Conclude()
+    if reply:
+        if reply.stop_reason == "refusal":
+            return Close("refusal")
+        if reply.stop_reason == "length":
+            return Nudge() if state.cuts < TRIES else Close("length")
+        if not state.blanks:
+            return Review()
+        if state.blanks > 1:  # One empty reply is a hiccup: the same request is simply made again.
+            return Nudge() if state.blanks < TRIES else Close("invalid_output")
+    return Think() if state.steps < (state.limits["steps"] or 0) else Close("steps")

@@ -1,0 +1,58 @@
+"""The conversation, and the shorter form of it that the model sees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from treadle.core.events import Compacted
+from treadle.core.messages import Assistant, Message, User
+from treadle.core.text import byte_length
+
+_FRAME = 48  # Bytes of role, id and punctuation around each message and call.
+_IMAGE = 6_000  # Bytes of text that take about as many tokens as a picture.
+
+
+def weight(message: Message) -> int:
+    """About how many bytes a message adds to a request."""
+    size = _FRAME + byte_length(message.text)
+    if not isinstance(message, Assistant):
+        return size + _IMAGE * len(message.images)
+    calls = sum(len(msgspec.json.encode(call)) + 2 * _FRAME for call in message.tool_calls)
+    return size + calls + (byte_length(message.reasoning) if message.native else 0)
+
+
+class Conversation:
+    """`messages` is everything. `view` is the pinned messages before `start`, the summary, and the rest."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.view: list[Message] = []
+        self.weight = 0  # Of the view.
+        self.start = 0
+        self.summary = ""
+        self.pinned: list[int] = []  # The task, and what the user added to it.
+        self.shown: dict[int, Message] = {}
+
+    def extend(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self.messages.append(message)
+            self.view.append(message)
+            self.weight += weight(message)
+
+    def compact(self, event: Compacted) -> None:
+        changed = min(event.shown, default=0) if self.shown else 0  # The first time, a tool is added too.
+        for position, text in event.shown.items():
+            self.shown[position] = replace(self.messages[position], text=text, images=[])
+        if event.start is not None:
+            self.start, self.summary, changed = event.start, event.summary, 0
+        for position in range(max(changed, self.start), len(self.messages)):
+            # A provider may bind its signed reasoning to everything that came before it.
+            if isinstance(message := self.messages[position], Assistant) and message.native:
+                self.shown[position] = replace(message, native=None)
+        self.view = [self.messages[position] for position in self.pinned if position < self.start]
+        self.view += [User(self.summary)] * bool(self.summary)
+        self.view += [self.shown.get(at) or self.messages[at] for at in range(self.start, len(self.messages))]
+        self.weight = sum(map(weight, self.view))

@@ -1,0 +1,42 @@
+"""An agent as the engine needs it: checked, and in one form."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from treadle.core.limits import Limits
+from treadle.core.output import Output
+from treadle.ports import Hook, Provider, Tool, Toolset
+
+if TYPE_CHECKING:
+    from treadle.engine.context import Context
+
+Instructions = str | Callable[["Context"], str | Awaitable[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """`models` are in the order of fallback, and `hooks` from the outermost in."""
+
+    name: str
+    models: Sequence[Provider]
+    tools: Mapping[str, Tool]
+    limits: Limits
+    output: Output[Any]
+    toolsets: Sequence[Toolset] = ()
+    instructions: Instructions = ""
+    hooks: Sequence[Hook] = ()
+    closing_turn: bool = True
+
+    def overriding(self, method: str) -> list[Hook]:
+        """The hooks that have something to do in this method."""
+        default = getattr(Hook, method)
+        return [hook for hook in self.hooks if getattr(type(hook), method, default) is not default]
+
+    def team(self) -> Iterator[Blueprint]:
+        """This agent and all below it."""
+        yield self
+        for tool in self.tools.values():
+            yield from tool.agent.team() if tool.agent else ()

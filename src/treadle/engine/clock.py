@@ -1,0 +1,72 @@
+"""The time that counts against `seconds`, and deadlines in it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from treadle.core.errors import LimitReached
+
+_AGAIN = 0.05  # Seconds until work that swallowed its cancellation is cancelled again.
+
+
+class Clock:
+    """Runs while a process drives the run, except while all that it does is wait in a queue."""
+
+    def __init__(self, elapsed: float) -> None:
+        self._banked = elapsed
+        self._since: float | None = time.monotonic()
+        self._queued = self._working = 0
+
+    def now(self) -> float:
+        return self._banked + (0.0 if self._since is None else time.monotonic() - self._since)
+
+    def count(self, *, queued: int = 0, working: int = 0) -> None:
+        """Say that so many more, or fewer, parts of the run are in a queue or at work."""
+        self._queued += queued
+        self._working += working
+        if (self._queued > 0 and not self._working) != (self._since is None):
+            self._banked, self._since = self.now(), time.monotonic() if self._since is None else None
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        self.count(queued=1)
+        try:
+            yield
+        finally:
+            self.count(queued=-1)
+
+
+class Deadline:
+    """Cancels the block at a time on the clock, and raises `LimitReached` from it."""
+
+    def __init__(self, clock: Clock, at: float) -> None:
+        self._clock, self._at = clock, at
+        self._timer: asyncio.TimerHandle | None = None
+        self._cancels = 0
+
+    def __enter__(self) -> None:
+        if (left := self._at - self._clock.now()) <= 0:
+            raise LimitReached("seconds")
+        if left < math.inf and (task := asyncio.current_task()):
+            self._task, self._before = task, task.cancelling()
+            self._timer = task.get_loop().call_later(left, self._expire)
+
+    def _expire(self) -> None:
+        if (left := self._at - self._clock.now()) <= 0:  # Otherwise the clock stood still meanwhile.
+            self._cancels += 1
+            self._task.cancel()
+        self._timer = self._task.get_loop().call_later(
+            max(left, _AGAIN) if left > 0 else 5 * _AGAIN, self._expire
+        )
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for _ in range(self._cancels):
+            self._task.uncancel()
+        if self._cancels and kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
+            raise LimitReached("seconds") from None

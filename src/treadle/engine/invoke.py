@@ -1,0 +1,145 @@
+"""Running a tool's function, so that whatever it does becomes a result."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import dataclasses
+import inspect
+import itertools
+import json
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from typing import Any
+
+import pydantic_core
+
+from treadle.core.errors import ToolError
+from treadle.core.messages import Image, ToolCall, ToolResult
+from treadle.core.text import clip
+from treadle.core.wording import failure
+from treadle.ports import Tool
+from treadle.runtime.keys import redact
+from treadle.runtime.threads import in_task, in_thread
+
+MAX_ITEMS = 10_000
+"""How much of an iterator becomes the result, since it may never end."""
+
+
+def validated(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The function's arguments. Raises `ValueError` with what to fix."""
+    if tool.validate:
+        return tool.validate(arguments)
+    import jsonschema  # Slow to import, and only tools without a signature need it.
+    import referencing
+
+    arguments = copy.deepcopy(arguments)  # A copy, as the history holds the original.
+    kind = jsonschema.validators.validator_for(tool.parameters, jsonschema.Draft202012Validator)
+    validator = kind(tool.parameters, registry=referencing.Registry())  # An empty one fetches nothing.
+    for name in {str(error.path[0]) for error in validator.iter_errors(arguments) if len(error.path) == 1}:
+        if arguments[name] is None:
+            del arguments[name]
+        elif isinstance(arguments[name], str) and arguments[name].lstrip()[:1] in ("{", "["):
+            parsed = ToolCall.parse("", "", f'{{"value": {arguments[name]}}}')
+            arguments[name] = parsed.arguments.get("value", arguments[name])
+    errors = itertools.islice(validator.iter_errors(arguments), 10)
+    if problems := [": ".join([*map(str, error.path), clip(error.message, 200)]) for error in errors]:
+        raise ValueError("; ".join(problems))
+    return arguments
+
+
+async def invoke(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
+    try:
+        async with asyncio.timeout(tool.timeout):
+            if inspect.iscoroutinefunction(tool.function):
+                return await in_task(_awaited(call, lambda: tool.function(**arguments)))
+            outcome = await in_thread(_called, tool, call, arguments)
+            return (
+                outcome if isinstance(outcome, ToolResult) else await in_task(_awaited(call, lambda: outcome))
+            )
+    except TimeoutError:
+        message = f"{call.name} did not finish in {tool.timeout:g} seconds. It may have taken effect."
+        return failure(call, "timeout", f"{message} Check before you repeat it.")
+
+
+def _called(
+    tool: Tool, call: ToolCall, arguments: dict[str, Any]
+) -> ToolResult | Awaitable[Any] | AsyncIterator[Any]:
+    try:
+        value = tool.function(**arguments)
+        return (
+            value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else _result(call, value)
+        )
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return _raised(call, error)
+
+
+async def _awaited(call: ToolCall, start: Any) -> ToolResult:
+    try:
+        value = start()
+        value = await value if inspect.isawaitable(value) else value
+        if isinstance(value, AsyncIterator):
+            source, value = value, []
+            async for item in source:
+                if len(value) > MAX_ITEMS:
+                    break
+                value.append(item)
+            value = iter(value)
+        return _result(call, value)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return _raised(call, error)  # After a real cancellation, nobody reads this.
+
+
+def _raised(call: ToolCall, error: BaseException) -> ToolResult:
+    if isinstance(error, ToolError):
+        return ToolResult(call.id, redact(str(error)), is_error=True, name=call.name)
+    return failure(call, "exception", redact(f"{call.name} raised {type(error).__name__}: {_text(error)}"))
+
+
+def _result(call: ToolCall, value: Any) -> ToolResult:
+    if isinstance(value, Image):
+        value = [value]
+    elif isinstance(value, Iterator):
+        value = _listed(value)
+    if isinstance(value, list | tuple) and (images := [each for each in value if isinstance(each, Image)]):
+        text = "\n".join(_render(each) for each in value if not isinstance(each, Image))
+        return ToolResult(call.id, redact(text), name=call.name, images=images)
+    return ToolResult(call.id, redact(_render(value)), name=call.name)
+
+
+def _render(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain)
+    except Exception:
+        try:  # Keys that are no strings, or numbers that JSON lacks.
+            return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_plain).decode()
+        except Exception:
+            return _text(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    if isinstance(value, Iterator):
+        return _listed(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "tolist"):  # An array, whose text would leave most of it out.
+        return value.tolist()
+    return pydantic_core.to_jsonable_python(value, fallback=_text)
+
+
+def _listed(items: Iterator[Any]) -> list[Any]:
+    listed = list(itertools.islice(items, MAX_ITEMS + 1))
+    listed[MAX_ITEMS:] = [f"(cut after {MAX_ITEMS} items)"] * (len(listed) > MAX_ITEMS)
+    return listed
+
+
+def _text(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return object.__repr__(value)

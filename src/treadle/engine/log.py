@@ -1,0 +1,77 @@
+"""A run's events on their way to its state, its journal and its readers, in that order."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from treadle.core.events import CallStarted, Ended, Event, Path, Stored
+from treadle.core.state import Tree
+from treadle.engine.clock import Clock
+from treadle.ports import Lease, Standing
+
+E = TypeVar("E", bound=Stored)
+Listener = Callable[[Event], None]
+Observer = Callable[[str, Tree], Callable[[Stored], None] | None]
+
+observers: list[Observer] = []
+"""Each is given the id and tree of every run that this process takes up, and may return a function.
+
+That function sees each event as it is recorded, in the task where it happens, and must not raise.
+"""
+
+
+class Log:
+    """`listener` sees an event only once it is stored, so that no caller sees what a crash could lose."""
+
+    def __init__(
+        self, id: str, events: Sequence[Stored], lease: Lease | None, listener: Listener | None
+    ) -> None:
+        self.id = id
+        self.tree = Tree(events)
+        self.clock = Clock(events[-1].elapsed if events else 0.0)
+        self.listener = listener
+        self.recorded = False
+        self._lease = lease
+        self._stored = len(lease.events if lease else events)
+        self._writer: asyncio.Task[None] | None = None
+        self._watchers = [watcher for observer in observers if (watcher := observer(id, self.tree))]
+
+    def record(self, event: E, path: Path = ()) -> E:
+        """Add an event. It is written as soon as this task yields, together with any that follow it."""
+        seq = len(self.tree.events) + 1
+        event = replace(
+            event, seq=seq, path=path, at=round(time.time(), 3), elapsed=round(self.clock.now(), 3)
+        )
+        self.tree.apply(event)
+        self.recorded = True
+        for watcher in self._watchers:
+            watcher(event)
+        if self._lease is None:
+            if self.listener:
+                self.listener(event)
+        elif self._writer is None:
+            self._writer = asyncio.ensure_future(self._write(self._lease))
+            self._writer.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return event
+
+    async def commit(self) -> None:
+        """Wait until all events so far are stored. After one failure it always raises."""
+        if self._writer:
+            await asyncio.shield(self._writer)
+
+    async def _write(self, lease: Lease) -> None:
+        tree = self.tree
+        while batch := tree.events[self._stored :]:
+            standing = Standing(tree.status, tree.root.ended.reason if tree.root.ended else None, tree.usage)
+            await lease.append(
+                batch, standing, durable=any(isinstance(each, CallStarted | Ended) for each in batch)
+            )
+            self._stored += len(batch)
+            for event in batch if self.listener else ():
+                self.listener(event)  # type: ignore[misc]
+        self._writer = None

@@ -1,0 +1,91 @@
+"""A sub-agent: a tool whose call is another lane, driven by the same loop on the same log."""
+
+from __future__ import annotations
+
+from treadle.core import wording
+from treadle.core.errors import ModelError
+from treadle.core.events import CallDeferred, Ended, Resumed, Started
+from treadle.core.limits import DEFAULTS, named
+from treadle.core.messages import ToolCall, ToolResult, User
+from treadle.engine.act import Waiting
+from treadle.engine.attempts import CLOSING_BYTES, bound, describe
+from treadle.engine.blueprint import Blueprint
+from treadle.engine.context import Context
+from treadle.engine.lane import Lane
+from treadle.engine.loop import drive
+from treadle.ports import Tool
+from treadle.runtime.keys import redact
+
+MAX_DEPTH = 5
+ANSWER_BYTES = 1_500
+"""What a parent keeps back for reading each sub-agent's answer in its closing turn."""
+
+
+def as_tool(blueprint: Blueprint, description: str) -> Tool:
+    async def delegate(task: str, context: Context) -> ToolResult:
+        return await _delegate(context._lane, blueprint, ToolCall(context.call_id, blueprint.name), task)
+
+    def validate(arguments: dict[str, object]) -> dict[str, object]:
+        if arguments.keys() != {"task"} or not isinstance(task := arguments["task"], str) or not task.strip():
+            raise ValueError("task: a string that is not empty is needed, and no other field")
+        return arguments
+
+    task = {"type": "string", "description": "The whole task. The agent sees nothing else."}
+    parameters = {
+        "type": "object",
+        "properties": {"task": task},
+        "required": ["task"],
+        "additionalProperties": False,
+    }
+    return Tool(
+        blueprint.name,
+        description,
+        parameters,
+        delegate,
+        validate=validate,
+        context=("context",),
+        agent=blueprint,
+    )
+
+
+async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: str) -> ToolResult:
+    if len(parent.path) >= MAX_DEPTH:
+        return wording.failure(
+            call, "too_deep", f"Sub-agents nest {MAX_DEPTH} deep at most. Do this yourself."
+        )
+    lane = Lane(blueprint, parent.shared, (*parent.path, f"{call.name}:{call.id}"), parent)
+    if not lane.state.ended or lane.state.ended.status == "paused":
+        _keep_closing_turn(parent)
+        await _work(lane, task)
+    ended = lane.state.ended
+    assert ended
+    match ended.status:
+        case "paused":
+            parent.record(CallDeferred(call.id))
+            raise Waiting
+        case "failed":
+            return wording.failure(call, "agent_failed", wording.digest(lane.state, f"{ended.error}", 1_200))
+        case "limit":
+            return ToolResult(call.id, f"{wording.partial(ended.reason or '')}\n{ended.text}")
+    return ToolResult(call.id, ended.text)
+
+
+async def _work(lane: Lane, task: str) -> None:
+    own = lane.blueprint.limits
+    limits = {"steps": DEFAULTS["steps"]} | named(own)  # Its default time must not cut its parent's short.
+    lane.record(Resumed(limits) if lane.state.events else Started(User(task), lane.blueprint.name, limits))
+    lane.bind(own.budget)
+    try:
+        await lane.open()
+        await drive(lane)
+    except ModelError as error:
+        if error.retryable or error.kind == "auth":  # An outage is no answer: the whole run can resume later.
+            raise
+        lane.record(Ended("failed", error=redact(str(error))))
+
+
+def _keep_closing_turn(parent: Lane) -> None:
+    if parent.meter and parent.state.calls:
+        model, request = parent.blueprint.models[0], parent.request()
+        tokens, _ = bound(parent, model, describe(parent, model, request), model.measure(request))
+        parent.meter.hold(model.price, tokens + CLOSING_BYTES, ANSWER_BYTES * len(parent.state.calls.all))

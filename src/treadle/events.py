@@ -1,0 +1,32 @@
+"""The events of a run, for `match` and `isinstance`."""
+
+from treadle.core.events import (
+    ApprovalRequested,
+    AttemptFailed,
+    CallDeferred,
+    CallEnded,
+    CallStarted,
+    Checked,
+    Compacted,
+    Consulted,
+    Decided,
+    Ended,
+    Event,
+    Limited,
+    Noted,
+    PlanItem,
+    Planned,
+    ReasoningDelta,
+    Replied,
+    Requested,
+    Resumed,
+    Said,
+    Started,
+    TextDelta,
+)
+
+__all__ = [
+    "ApprovalRequested", "AttemptFailed", "CallDeferred", "CallEnded", "CallStarted", "Checked", "Compacted",
+    "Consulted", "Decided", "Ended", "Event", "Limited", "Noted", "PlanItem", "Planned", "ReasoningDelta",
+    "Replied", "Requested", "Resumed", "Said", "Started", "TextDelta",
+]  # fmt: skip

@@ -1,0 +1,83 @@
+"""Checking an answer before it is accepted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from treadle.core.errors import ConfigError, LimitReached
+from treadle.core.events import CallEnded, Checked, Limited, Noted, Said, Stored
+from treadle.core.state import USER
+from treadle.core.text import clean, clip
+from treadle.engine.context import Context
+from treadle.ports import Hook, Say, Stop
+from treadle.runtime.keys import redact
+from treadle.runtime.threads import call
+
+Check = Callable[[Any, Context], Any]
+
+_PROVE = "Before this answer is accepted, check it with a further tool call. Then give your final answer."
+
+
+@dataclass(frozen=True)
+class Verify(Hook):
+    """Sends an answer back until it passes, and ends the run as `unverified` after `attempts` that do not.
+
+    `check(output, context)`, sync or async, returns `None` to accept, or a complaint for the model.
+    `False` and an exception are complaints too. With `True`, the model must make one more successful
+    tool call before its answer is accepted.
+    """
+
+    check: Check | Literal[True] = True
+    attempts: int = 3
+
+    def __post_init__(self) -> None:
+        if self.check is not True and not callable(self.check):
+            raise ConfigError(f"verify is True or a function of (output, context), not {self.check!r}.")
+
+    async def turn(self, context: Context) -> Say | Stop | None:
+        if context.answer is None or context.closing:
+            return None
+        record = context.fold(_Record)
+        if self.check is not True:
+            complaint = await _complaint(self.check, context)
+        elif record.asked:
+            complaint = "" if record.called else f"You made no successful tool call. {_PROVE}"
+        else:
+            context.note("verify", "Asked the model to check its answer.")
+            return Say(_PROVE)
+        context.record(Checked(not complaint, complaint))
+        if not complaint:
+            return None
+        if context.fold(_Record).failures >= self.attempts:
+            return Stop("unverified")
+        return Say(f"Your answer was not accepted:\n{complaint}\nPut that right, then answer again.")
+
+
+async def _complaint(check: Check, context: Context) -> str:
+    try:
+        verdict = await call(check, context.output, context)
+    except LimitReached:
+        raise
+    except Exception as error:  # A check that breaks has not passed.
+        verdict = f"{type(error).__name__}: {error}"
+    if verdict is None or verdict is True:
+        return ""
+    text = "It did not pass the check." if verdict is False else str(verdict)
+    return redact(clean(clip(text, context.window // 5)))
+
+
+class _Record:
+    def __init__(self) -> None:
+        self.failures, self.asked, self.called = 0, False, False
+
+    def apply(self, event: Stored) -> None:
+        if isinstance(event, Checked):
+            self.failures += not event.passed
+        elif isinstance(event, Noted) and event.name == "verify":
+            self.asked, self.called = True, False
+        elif isinstance(event, CallEnded):
+            self.called |= not event.result.is_error
+        elif isinstance(event, Limited) or (isinstance(event, Said) and event.by == USER):
+            self.failures, self.asked = 0, False

@@ -1,0 +1,1 @@
+"""Logs, traces and reports. All of them only read events."""

@@ -1,0 +1,58 @@
+"""Any typed function as a tool."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from treadle.engine.context import Context
+from treadle.ports import Tool
+from treadle.tools.schema import Signature
+
+
+class Options(TypedDict, total=False):
+    """What can be said of a tool beyond its signature. `Tool` explains each."""
+
+    name: str
+    description: str
+    timeout: float | None
+    approval: bool | Callable[[dict[str, Any], Context], bool | Awaitable[bool]]
+    on_unknown: Literal["report", "retry", "ask"]
+    polling: bool
+    exclusive: bool
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[Options]) -> Tool: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+    """Make a `Tool` of a typed function, sync or async, as `tool(f, ...)`, `@tool` or `@tool(...)`.
+
+    The name, description and schema come from the signature and the docstring; the options are those
+    of `Tool`. The result can still be called like the function. Raises `ConfigError` if a parameter
+    has no form in JSON.
+    """
+    if function is None:
+        return functools.partial(tool, **options)
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if isinstance(function, Tool):
+        return dataclasses.replace(function, **given)
+    signature = Signature(function)
+    given = {"name": signature.name, "description": signature.description} | given
+    return Tool(
+        **given,
+        parameters=signature.parameters,
+        function=_by_keyword(function, signature.positional) if signature.positional else function,
+        validate=signature.validate,
+        context=signature.context,
+    )
+
+
+def _by_keyword(function: Callable[..., Any], positional: list[str]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, *[kwargs.pop(name) for name in positional if name in kwargs], **kwargs)
+
+    return call

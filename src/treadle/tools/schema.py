@@ -1,0 +1,161 @@
+"""A function's signature as a JSON Schema, and a model's arguments as that function's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import sys
+import traceback
+import typing
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+import docstring_parser
+import msgspec
+import pydantic
+from pydantic.fields import FieldInfo
+
+from treadle.core.errors import ConfigError
+from treadle.core.output import json_schema, problems
+from treadle.engine.context import Context
+
+
+class Signature:
+    """What a model needs to know of a function, and the way back from its arguments."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        source, fixed = _origin(function)
+        self.name: str = getattr(source, "__name__", type(source).__name__)
+        try:
+            found = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            raise self._undescribable("it is no function with a signature") from None
+        free = [each for each in found if each.name not in fixed]
+        if free and free[0].name == "self" and inspect.isfunction(function):
+            free.pop(0)  # A decorated method, which is bound later.
+        named = [each for each in free if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+        open_ended = any(each.kind is Parameter.VAR_KEYWORD for each in free)
+        if free and not named and not open_ended:
+            raise self._undescribable(f"a model cannot fill *{free[0].name}")
+        hints = {each.name: self._hint(each, source) for each in named}
+        self.context = tuple(
+            name for name, hint in hints.items() if Context in (hint, *typing.get_args(hint))
+        )
+        self.positional = [each.name for each in named if each.kind is Parameter.POSITIONAL_ONLY]
+        # The fields are numbered, since a parameter may have a name that pydantic keeps for itself.
+        self._fields = {f"p{at}": each for at, each in enumerate(named) if each.name not in self.context}
+        self._build(hints, open_ended)
+        self._describe(hints, inspect.getdoc(source) or inspect.getdoc(type(source).__call__) or "")
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments in their annotated types, defaults included. Raises `ValueError` with what to fix."""
+        while True:
+            encoded = msgspec.json.encode(arguments)
+            try:
+                model = self._model.model_validate_json(encoded)
+                break
+            except pydantic.ValidationError as error:
+                arguments = msgspec.json.decode(encoded)  # A copy, as the history holds the original.
+                if not sum(_repair(arguments, each["loc"]) for each in error.errors()):
+                    raise ValueError(problems(error)) from None
+        values = {
+            name: value for name, value in (model.model_extra or {}).items() if name not in self.context
+        }
+        for field, each in self._fields.items():
+            own_default = field not in model.model_fields_set and not isinstance(each.default, FieldInfo)
+            own_default &= each.default is not Parameter.empty
+            values[each.name] = each.default if own_default else getattr(model, field)
+        return values
+
+    def _hint(self, parameter: Parameter, source: Any) -> Any:
+        """One annotation at a time, so that a return type that exists only for type checkers does no harm."""
+        if parameter.annotation is Parameter.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+        module = getattr(source, "__globals__", None) or vars(sys.modules[source.__module__])
+        try:
+            return typing.get_type_hints(holder, module, _locals(source), include_extras=True)["hint"]
+        except Exception as error:
+            raise self._undescribable(f"the type of {parameter.name} does not resolve ({error})") from None
+
+    def _build(self, hints: dict[str, Any], open_ended: bool) -> None:
+        fields: dict[str, Any] = {}
+        for field, each in self._fields.items():
+            hint = Annotated[hints[each.name], pydantic.Field(alias=each.name)]  # type: ignore[name-defined, valid-type]
+            fields[field] = hint if each.default is Parameter.empty else (hint, each.default)
+        config = pydantic.ConfigDict(extra="allow" if open_ended else "forbid")
+        try:
+            self._model: type[pydantic.BaseModel] = pydantic.create_model(
+                "Arguments", __config__=config, **fields
+            )
+            self.parameters = json_schema(pydantic.TypeAdapter(self._model))
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError) as error:
+            culprits = [name for name in hints if name not in self.context and not _describable(hints[name])]
+            cause = f"JSON has no form for {culprits[0]}: {hints[culprits[0]]}" if culprits else str(error)
+            raise self._undescribable(cause) from None
+        self.parameters.pop("title", None)
+
+    def _describe(self, hints: dict[str, Any], text: str) -> None:
+        docstring = docstring_parser.parse("" if text == type.__call__.__doc__ else "\n" + text)
+        said = {each.arg_name: each.description for each in docstring.params}
+        returns = docstring.returns.description if docstring.returns else None
+        self.description = "\n\n".join(
+            filter(None, [(docstring.description or "").strip(), returns and f"Returns: {returns}"])
+        )
+        for name, schema in self.parameters["properties"].items():
+            notes = [each for each in getattr(hints.get(name), "__metadata__", ()) if isinstance(each, str)]
+            if description := " ".join(notes) or said.get(name):
+                schema.setdefault("description", description)
+
+    def _undescribable(self, cause: str) -> ConfigError:
+        return ConfigError(
+            f"Cannot describe {self.name} as a tool: {cause}. Give it named parameters of types that JSON "
+            "can hold, fix the others with functools.partial, or use Tool(...) with a schema of your own."
+        )
+
+
+def _origin(function: Any) -> tuple[Any, set[str]]:
+    """The function under any partials and decorators, and the keywords that the partials fix."""
+    fixed: set[str] = set()
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        fixed |= function.keywords.keys()
+        function = function.func
+    return function, fixed
+
+
+def _locals(function: Any) -> Mapping[str, Any]:
+    """The names around a nested function, where postponed annotations may point."""
+    scope = getattr(function, "__qualname__", "").rpartition(".<locals>")[0]
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_qualname == scope)
+    return dict(frame.f_locals) if scope and (frame := next(frames, None)) else {}
+
+
+def _describable(hint: Any) -> bool:
+    with suppress(Exception):
+        return bool(pydantic.TypeAdapter(hint).json_schema()) or True
+    return False
+
+
+def _repair(arguments: Any, location: tuple[int | str, ...]) -> bool:
+    """Mend a harmless slip where validation failed: a null for "left out", or JSON inside a string."""
+    for key in location:
+        try:
+            value = arguments[key]
+        except (LookupError, TypeError):
+            continue  # Not a key but the name of a union's branch.
+        if value is None and isinstance(arguments, dict):
+            del arguments[key]
+            return True
+        if isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                if isinstance(inner := json.loads(value), dict | list | None):
+                    msgspec.json.encode(inner)
+                    arguments[key] = inner
+                    return True
+            return False
+        arguments = value
+    return False
