@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 NAMES = ["who", "reply", "environment", "spawn", "die", "hang", "files.read", "files_read", "9" * 70]
+SCHEMA = json.loads(os.environ.get("SCHEMA", '{"type": "object"}'))
 
 
 def text(value):
@@ -55,7 +56,7 @@ def answer(request, mode):
             names, cursor = (
                 (NAMES[3:], "2" if mode == "circle" else None) if params.get("cursor") else (NAMES[:3], "2")
             )
-            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
+            tools = [{"name": name, "inputSchema": SCHEMA} for name in names]
             tools[0] |= {"description": "The first.", "annotations": {"readOnlyHint": names[0] == "who"}}
             body = {"result": {"tools": tools, "nextCursor": cursor}}
         case "tools/call" if "error" in params["arguments"]:

@@ -8,13 +8,16 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from treadle.core.errors import ConfigError
+from treadle.engine.invoke import validated
 from treadle.ports import Tool
 from treadle.runtime.extras import extra
 from treadle.runtime.keys import remember
@@ -140,17 +143,16 @@ class MCP:
                 continue
             rules = (rule for pattern, rule in self._approval.items() if _matches(original, [pattern]))
             harmless = item.annotations and item.annotations.read_only_hint
-            tools.append(
-                Tool(
-                    name,
-                    item.description or item.title or "",
-                    {"type": "object", "properties": {}, **item.input_schema},
-                    link.function(original),
-                    timeout=self._timeout,
-                    approval=next(rules, False),
-                    on_unknown="retry" if harmless else "report",
-                )
+            tool = Tool(
+                name,
+                item.description or item.title or "",
+                {"type": "object", "properties": {}, **item.input_schema},
+                link.function(original),
+                timeout=self._timeout,
+                approval=next(rules, False),
+                on_unknown="retry" if harmless else "report",
             )
+            tools.append(replace(tool, validate=partial(_checked, tool)))
         return tools
 
 
@@ -163,6 +165,15 @@ def servers(value: str, **options: Any) -> list[MCP]:
     else:
         is_file = named_json and len(value.split()) == 1 and not _URL.match(value)
     return MCP.from_file(value, **options) if is_file else [MCP(value, **options)]
+
+
+def _checked(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return validated(tool, arguments)
+    except ValueError:
+        raise
+    except Exception:  # The schema is at fault, as with a JavaScript pattern. The server has its own check.
+        return dict(arguments)
 
 
 def _target(given: str | Sequence[str | os.PathLike[str]]) -> str | list[str]:
