@@ -1,10 +1,13 @@
 """Logs made by hand, and processes that own them, for testing a journal without the engine."""
 
 import asyncio
+import os
+import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -113,3 +116,16 @@ def ask(child):
     child.stdin.write("\n")
     child.stdin.flush()
     return child.stdout.readline().strip()
+
+
+async def nobody_owns(journal):
+    return not any(run.live for run in await journal.runs())
+
+
+def freeze(child, location):
+    """Stop a process, though not in the middle of a write to a file, which would lock everyone out."""
+    with nullcontext() if "://" in location else closing(sqlite3.connect(location, timeout=30)) as file:
+        if file:
+            file.execute("BEGIN IMMEDIATE")
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)

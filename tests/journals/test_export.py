@@ -6,10 +6,10 @@ import os
 import stat
 
 import pytest
-from treadle.core.run import Run
 
 from tests.journals.logs import log, store
 from treadle.core.errors import JournalError
+from treadle.core.run import Run
 from treadle.journals import Journal, export
 
 RUN = Run("run", log("done", task="Line\r\nbreaks \u2028 \x85 \0 and 日本語"))

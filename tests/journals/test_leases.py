@@ -6,28 +6,16 @@ import os
 import signal
 import sqlite3
 import subprocess
-from contextlib import closing, nullcontext, suppress
+import time
+from contextlib import closing, suppress
 
 import pytest
 from msgspec.structs import replace
 
-from tests.journals.logs import RUNNING, ask, claim, log, note, own, owner, store, until
+from tests.journals.logs import RUNNING, ask, claim, freeze, log, nobody_owns, note, own, owner, store, until
 from treadle.core.errors import RunBusy
 from treadle.journals import Journal
 from treadle.journals.processes import this_process
-
-
-async def nobody_owns(journal):
-    return not any(run.live for run in await journal.runs())
-
-
-def freeze(child, location):
-    """Stop a process, though not in the middle of a write to a file, which would lock everyone out."""
-    with nullcontext() if "://" in location else closing(sqlite3.connect(location, timeout=30)) as file:
-        if file:
-            file.execute("BEGIN IMMEDIATE")
-        child.send_signal(signal.SIGSTOP)
-        os.waitpid(child.pid, os.WUNTRACED)
 
 
 async def test_of_many_claimers_one_wins(location):
@@ -127,3 +115,17 @@ async def test_an_owner_in_another_pid_namespace_is_not_taken_for_dead(tmp_path,
         pytest.skip("this user cannot make a pid namespace")
     with owner(tmp_path / "runs.db", prefix=prefix), pytest.raises(RunBusy, match="process 1 on"):
         await claim(Journal(tmp_path / "runs.db"))
+
+
+async def test_an_owner_that_stalls_just_after_a_write_checks_its_lease_again(tmp_path):
+    lease = await own(Journal(tmp_path / "runs.db", lease=0.2))
+    appending = asyncio.create_task(lease.append([note(4)], RUNNING, durable=True))
+    await asyncio.sleep(0)
+    with closing(sqlite3.connect(tmp_path / "runs.db", timeout=30)) as file, file:
+        time.sleep(0.2)
+        while file.execute("SELECT seq FROM treadle_runs").fetchall() != [(4,)]:
+            time.sleep(0.01)
+        file.execute("DELETE FROM treadle_leases")
+    with pytest.raises(RunBusy):
+        await appending
+    await lease.release()

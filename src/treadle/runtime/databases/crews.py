@@ -20,7 +20,7 @@ class Crew(Generic[Job]):
     def __init__(self, serve: Callable[[Iterator[list[Job]]], None], size: int, batch: int = 1) -> None:
         self._serve, self._size, self._batch = serve, size, batch
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer may call `stop` on any thread, at any time.
         self._threads: set[Future[None]] = set()
         self._unfinished = 0
 

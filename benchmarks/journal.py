@@ -1,0 +1,113 @@
+"""What the journal costs: CPU and bytes for each step, time to resume, time to list, and idle leases.
+
+    python benchmarks/journal.py [--runs 100000] [--journal postgresql://...]
+
+The model is a function in this process, so a step's CPU is the loop's and the journal's, on all threads.
+A journal that is named must be one that can be filled with made-up runs.
+"""
+
+import argparse
+import asyncio
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from treadle import Agent, Journal, Limits, Provider, Reply, ToolCall, Usage
+from treadle.core.events import Ended, Started
+from treadle.core.messages import User
+from treadle.ports import Standing
+
+
+def lookup(key: str, page: int) -> str:
+    """Look up one page of a record."""
+    return f"Record {key}, page {page}: " + "a line of some thirty letters " * 6
+
+
+class Model(Provider):
+    context_window = 10**9  # So that no time goes into compaction.
+
+    def __init__(self, steps):
+        self.pages = iter(range(steps))
+
+    async def reply(self, request, emit=None):
+        usage = Usage(input_tokens=100 * len(request.messages), output_tokens=20)
+        if (page := next(self.pages, None)) is None:
+            return Reply("Done.", usage=usage)
+        call = ToolCall(f"call_{uuid.uuid4().hex[:24]}", "lookup", {"key": "a-record-key", "page": page})
+        return Reply(tool_calls=[call], usage=usage)
+
+
+def agent(steps, journal):
+    return Agent(Model(steps), tools=[lookup], journal=journal, limits=Limits(steps=steps + 2))
+
+
+async def timed(work):
+    """Its result, and milliseconds of CPU and on the clock."""
+    cpu, clock = time.process_time(), time.perf_counter()
+    return await work, 1000 * (time.process_time() - cpu), 1000 * (time.perf_counter() - clock)
+
+
+async def quickest(work):
+    return min([(await timed(work()))[2] for _ in range(5)])
+
+
+async def one_run(steps, location):
+    _, bare, _ = await timed(agent(steps, None).run("Look it all up."))
+    run, cpu, clock = await timed(agent(steps, str(location)).run("Look it all up."))
+    assert run.status == "done" and run.usage.steps == steps + 1, run
+    print(f"{steps} steps: {cpu / steps:.2f} ms of CPU a step ({bare / steps:.2f} with no journal)", end="")
+    print(f", {clock / steps:.2f} ms on the clock", end="")
+    if isinstance(location, Path):
+        size = location.stat().st_size
+        print(
+            f"; {size:,} bytes, {size / len(msgspec.json.encode(run.messages)):.2f} times the conversation",
+            end="",
+        )
+    resume = await quickest(lambda: agent(0, str(location)).resume(run.id, say="And now?"))
+    print(f"; resumed and answered in {resume:.0f} ms")
+
+
+async def begin(journal, status):
+    lease = await journal.claim(uuid.uuid4().hex, create=True, on_cancel=print)
+    events = [Started(User("Look it all up."), "agent", {}, seq=1), Ended(status, seq=2)]
+    await lease.append(events, Standing(status, None, Usage(steps=1)), durable=False)
+    return lease
+
+
+async def many_runs(count, location):
+    async with Journal(location) as journal:
+        leases = await asyncio.gather(*(begin(journal, "done") for _ in range(min(count, 2000))))
+        _, cpu, clock = await timed(asyncio.sleep(10))
+        print(f"{len(leases):,} idle leases: {cpu / clock:.1%} of a core")
+        await asyncio.gather(*(lease.release() for lease in leases))
+        for made in range(len(leases), count, 500):
+            statuses = ["paused"] + ["done"] * (min(500, count - made) - 1)
+            leases = await asyncio.gather(*(begin(journal, status) for status in statuses))
+            await asyncio.gather(*(lease.release() for lease in leases))
+    for name, work in {
+        "the newest 50": lambda: journal.runs(limit=50),
+        "the paused ones (1 in 500)": lambda: journal.runs("paused"),
+        "one by its prefix": lambda: journal.find(leases[0].id[:12]),
+        "all": journal.runs,
+    }.items():
+        print(f"{count:,} runs, {name}: {await quickest(work):.0f} ms, connecting included")
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=100_000)
+    parser.add_argument("--journal", help="by default, new SQLite files")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        await agent(10, options.journal or Path(folder, "warm.db")).run("Warm up.")
+        for steps in (200, 2000):
+            await one_run(steps, options.journal or Path(folder, f"{steps}.db"))
+        if options.runs:
+            await many_runs(options.runs, options.journal or Path(folder, "many.db"))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
