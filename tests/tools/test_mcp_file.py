@@ -8,7 +8,7 @@ from tests.tools import mcp_server
 from tests.tools.calling import use
 from treadle.core.errors import ConfigError
 from treadle.tools.mcp import MCP, servers
-from treadle.tools.mcp_file import read
+from treadle.tools.mcp.file import read
 
 SERVERS = {
     "café": {

@@ -23,8 +23,8 @@ from treadle.core.messages import Image
 from treadle.core.text import clip
 from treadle.runtime.keys import redact
 from treadle.runtime.threads import in_thread
-from treadle.tools.mcp_process import Process
-from treadle.tools.mcp_results import unpack
+from treadle.tools.mcp.process import Process
+from treadle.tools.mcp.results import unpack
 
 MAX_PAGES = 1_000
 MAX_EVENT_BYTES = 50_000_000

@@ -27,7 +27,7 @@ from treadle.tools.roots import Approval
 if TYPE_CHECKING:
     from mcp import types
 
-    from treadle.tools.mcp_link import Link
+    from treadle.tools.mcp.link import Link
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.I)
 _SECRET = re.compile(r"(key|token|secret|password|authorization|cookie)$", re.I)
@@ -91,7 +91,7 @@ class MCP:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> list[MCP]:
         """The servers of an `mcpServers` JSON file, less the disabled ones. `options` apply to each."""
-        from treadle.tools.mcp_file import read
+        from treadle.tools.mcp.file import read
 
         return [cls(**entry | options) for entry in read(Path(path).expanduser())]
 
@@ -103,7 +103,7 @@ class MCP:
         loop = asyncio.get_running_loop()
         if loop not in self._links:
             with extra("mcp"):  # The import takes long enough to hold up other runs.
-                new = (await in_thread(import_module, "treadle.tools.mcp_link")).Link
+                new = (await in_thread(import_module, "treadle.tools.mcp.link")).Link
             settings = self._target, self._env, self._cwd, self._headers, self._connect_timeout
             self._links.setdefault(loop, new(self.name, *settings))
         link = self._links[loop]
