@@ -1,0 +1,55 @@
+"""A SmolLM2 model's safetensors as a GGUF file, which is what llama.cpp reads."""
+
+import json
+
+import gguf
+import numpy
+
+
+def tensors(path):
+    """Each bfloat16 tensor of a safetensors file, as float32."""
+    data = numpy.memmap(path, numpy.uint8, "r")
+    start = 8 + int.from_bytes(data[:8], "little")
+    for name, entry in json.loads(bytes(data[8:start])).items():
+        if name != "__metadata__":
+            assert entry["dtype"] == "BF16"
+            first, last = entry["data_offsets"]
+            halves = data[start + first : start + last].view(numpy.uint16)
+            yield name, (halves.astype(numpy.uint32) << 16).view(numpy.float32).reshape(entry["shape"])
+
+
+def convert(folder, target):
+    config = json.loads((folder / "config.json").read_bytes())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    controls = {token["content"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType["CONTROL" if each in controls else "NORMAL"] for each in tokens])
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in tensors(folder / "model.safetensors"):
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves.
+            tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
+        kind = gguf.GGMLQuantizationType["Q8_0" if tensor.ndim == 2 else "F32"]
+        writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(tensor, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
