@@ -65,8 +65,8 @@ async def test_a_run_calls_a_tool_and_answers_from_its_result(connect, streamed)
 @either_way
 async def test_a_reply_that_is_cut_off_says_so(connect, streamed):
     request = Request([User("Tell a long story.")])
-    reply = await connect(max_tokens=5).reply(request, [].append if streamed else None)
-    assert (reply.stop_reason, reply.usage.output_tokens) == ("length", 5)
+    reply = await connect(max_tokens=16).reply(request, [].append if streamed else None)
+    assert (reply.stop_reason, reply.usage.output_tokens) == ("length", 16)
 
 
 @either_way

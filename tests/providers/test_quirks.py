@@ -296,3 +296,21 @@ def test_a_closed_schema_takes_valid_answers_and_open_ended_ones_are_not_closed(
         assert schemas.closed(TypeAdapter(kind).json_schema()) is None
     for field in ({}, {"type": "array", "prefixItems": [{"type": "null"}]}, {"$ref": "#/nowhere"}):
         assert schemas.closed({"type": "object", "properties": {"x": field}}) is None
+
+
+@pytest.mark.parametrize(("written", "stop"), [(19, "end"), (20, "length")])
+async def test_llama_server_calls_a_cut_off_response_completed(ask, written, stop):
+    answer = RESPONSES.reply("Once upon")
+    answer.headers["Server"], answer.body["usage"]["output_tokens"] = "llama.cpp", written
+    reply, _ = await ask(RESPONSES.name, answer, max_tokens=20)
+    assert (reply.text, reply.stop_reason) == ("Once upon", stop)
+
+
+async def test_a_connection_to_llama_server_is_not_used_again_after_a_stream(server):
+    answer = CHAT.reply("Hi", stream=True)
+    answer.headers["Server"], answer.cuts = "llama.cpp", range(1, len(answer.data))
+    server.script(answer)
+    async with CHAT.load(server) as model:
+        for _ in range(2):
+            await model.reply(ASK, [].append)
+    assert server.connections == 2

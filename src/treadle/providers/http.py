@@ -137,6 +137,8 @@ class HttpModel(HostedModel):
             ) as response:
                 if response.status >= 300:
                     raise await self._rejection(response)
+                if response.headers.get("Server") == "llama.cpp":
+                    return await _read_llama(response, reader, emit, decode(body))
                 return await _read(response, reader, emit)
         except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
@@ -220,4 +222,16 @@ async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | N
         with suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(0.1):
                 await content.read(MAX_ERROR_BYTES)
+    return reply
+
+
+async def _read_llama(
+    response: aiohttp.ClientResponse, reader: Reader, emit: Emit | None, sent: Any
+) -> Reply:
+    """`_read`, with allowance for two faults of llama-server."""
+    if sent.get("stream") and response.connection and response.connection.protocol is not None:
+        response.connection.protocol.force_close()  # It promises to keep the connection, then hangs up.
+    reply = await _read(response, reader, emit)
+    if (limit := sent.get("max_output_tokens")) and reply.usage.output_tokens >= limit:
+        return reply.replace(stop_reason="length")  # Its Responses API calls a cut-off reply completed.
     return reply
