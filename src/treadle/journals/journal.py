@@ -43,7 +43,8 @@ class Journal:
         if not isinstance(lease, int | float) or not 0 < lease < math.inf:
             raise ConfigError(f"lease is a number of seconds above 0, not {lease!r}.")
         self._database = database(path_or_url, SCHEMA)
-        self._keeper = Keeper(self._database, float(lease))
+        self.lease = float(lease)
+        self._keeper = Keeper(self._database, self.lease)
 
     def __repr__(self) -> str:
         return f"Journal({self._database.name!r})"

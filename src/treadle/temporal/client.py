@@ -1,0 +1,257 @@
+"""Handing runs to workers, and steering them from any process."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Generic, Self, TypeVar
+
+from temporalio.client import WorkflowFailureError, WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
+
+from treadle.agent import Agent, _checked, _ids
+from treadle.core.errors import ConfigError, RunBusy, RunFailed, RunNotFound
+from treadle.core.events import Decided, Stored
+from treadle.core.history import Task, as_user
+from treadle.core.limits import Limits, named
+from treadle.core.messages import Message
+from treadle.core.openings import Opening
+from treadle.core.run import Run
+from treadle.core.state import Tree
+from treadle.core.text import clean
+from treadle.temporal.entries import enter
+from treadle.temporal.service import Location, Service, TemporalError, journal_of, queue_of
+from treadle.temporal.workflow import RUN, WAKE, Job
+
+T = TypeVar("T")
+
+Ids = str | Iterable[str]
+Denials = Ids | Mapping[str, str]
+
+META = "temporal"
+"""The key of a run's `meta` that holds its `address`, `namespace` and `queue`."""
+
+BUSY_SECONDS = 3.0
+RPC_TIMEOUT = timedelta(seconds=30)
+
+_log = logging.getLogger("treadle")
+
+
+class Client(Generic[T]):
+    """Submits runs to a queue, and steers them. `async with client:` keeps its journal connected.
+
+    The arguments are those of the `Worker`. Only `submit` needs the agent, which is never run here.
+    Methods that change a run return it as it then stands, without waiting for a worker. If they raise
+    `TemporalError`, they have changed nothing.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[T] | None = None,
+        *,
+        journal: Location | None = None,
+        address: str | None = None,
+        namespace: str | None = None,
+        queue: str | None = None,
+    ) -> None:
+        self._agent, self.journal, self._queue = agent, journal_of(agent, journal), queue_of(agent, queue)
+        self._output = agent._blueprint.output if agent else None
+        self._service = Service(address, namespace)
+
+    async def __aenter__(self) -> Self:
+        await self.journal.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc: object) -> None:
+        await self.journal.__aexit__()
+
+    async def submit(
+        self,
+        task: Task,
+        *,
+        id: str | None = None,
+        history: Iterable[Message | Mapping[str, Any]] = (),
+        meta: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
+    ) -> Run[T]:
+        """Queue a task. With an `id` it is safe to repeat: there is one run, and one that ended stays so."""
+        if self._agent is None:
+            raise ConfigError("Submitting needs the agent, for its name and limits: Client(agent).")
+        place = {"address": self._service.address, "namespace": self._service.namespace, "queue": self._queue}
+        runner = self._agent._starter(
+            task, id, history, {**(meta or {}), META: place}, None, _sendable(limits)
+        )
+        return await self._open(runner.id, runner.opening)
+
+    async def resume(
+        self,
+        id: str,
+        *,
+        approve: Ids = (),
+        deny: Denials = (),
+        by: str | None = None,
+        say: Task | None = None,
+        limits: Limits | None = None,
+    ) -> Run[T]:
+        """`Agent.resume`, on a worker.
+
+        While a worker drives the run, a decision waits its turn, and `say` or `limits` raise `RunBusy`.
+        """
+        reasons = deny if isinstance(deny, Mapping) else dict.fromkeys(_ids(deny), "")
+        opening = Opening(
+            limits={},
+            overrides=named(_sendable(limits)),
+            approve=_ids(approve),
+            deny={call: clean(str(reason or "")) for call, reason in reasons.items()},
+            by=None if by is None else clean(str(by)),
+            say=None if say is None else as_user(say),
+        )
+        return await self._open(id, opening)
+
+    async def approve(self, id: str, calls: Ids, *, by: str | None = None) -> Run[T]:
+        """Approve calls, by their ids in `run.pending`. Safe to repeat."""
+        return await self.resume(id, approve=calls, by=by)
+
+    async def deny(self, id: str, calls: Denials, *, by: str | None = None) -> Run[T]:
+        """Deny calls, by their ids or as `{id: reason}`. Safe to repeat."""
+        return await self.resume(id, deny=calls, by=by)
+
+    async def say(self, id: str, message: Task) -> Run[T]:
+        """Add a user message. It denies undecided calls; on a run that is done, it is the next task."""
+        return await self.resume(id, say=message)
+
+    async def cancel(self, id: str) -> bool:
+        """`Journal.cancel`, which also ends the workflow. It works while Temporal is down."""
+        cancelled = await self.journal.cancel(id)
+        try:
+            handle = await self._handle(await self.journal.get(id))
+            await handle.signal(WAKE, rpc_timeout=timedelta(seconds=5))
+        except (TemporalError, RPCError) as error:
+            if getattr(error, "status", None) != RPCStatusCode.NOT_FOUND:
+                _log.info("The workflow of run %s will end at its next look at the journal: %s", id, error)
+        return cancelled
+
+    async def wait(self, id: str) -> Run[T]:
+        """The run, once it is done, at a limit, paused or cancelled. Raises `RunFailed` if it failed."""
+        async with self:
+            tree = Tree((await self.journal.get(id)).events)
+            if tree.status == "running":
+                async for event in self.follow(id, len(tree.events)):
+                    tree.apply(event)
+        run = Run(id, tree, self._output)
+        if run.status == "failed":
+            raise RunFailed(run.error or "", run)
+        return run
+
+    async def follow(self, id: str, after: int = 0) -> AsyncIterator[Stored]:
+        """`Journal.follow`, which raises `TemporalError` in place of waiting for a workflow that is gone."""
+        events = self.journal.follow(id, after)
+        lost = asyncio.ensure_future(self._loss(id))
+        try:
+            while True:
+                coming = asyncio.ensure_future(anext(events, None))
+                await asyncio.wait([coming, lost], return_when=asyncio.FIRST_COMPLETED)
+                if not coming.done():
+                    raise lost.result()
+                if (event := coming.result()) is None:
+                    return
+                yield event
+        finally:
+            lost.cancel()
+            coming.cancel()
+            await asyncio.gather(lost, coming, return_exceptions=True)
+            await events.aclose()  # type: ignore[attr-defined]
+
+    async def _open(self, id: str, opening: Opening) -> Run[T]:
+        await self._service.connect()
+        until, pause = time.monotonic() + BUSY_SECONDS, 0.01
+        async with self:
+            while True:
+                try:
+                    return await self._record(id, opening)
+                except RunBusy:  # By a worker that is just letting go, or by a twin of this very request.
+                    with suppress(RunNotFound):
+                        run = await self.journal.get(id)
+                        if not (news := _news(id, opening, Tree(run.events))):
+                            await self._wake(run)
+                            return Run(id, run.events, self._output)
+                        if any(isinstance(event, Decided) for event in news) and not opening.say:
+                            until = time.monotonic() + BUSY_SECONDS
+                    if time.monotonic() > until:
+                        raise
+                await asyncio.sleep(pause := min(2 * pause, 0.5))
+
+    async def _record(self, id: str, opening: Opening) -> Run[T]:
+        lease = await self.journal.claim(id, create=bool(opening.start), on_cancel=lambda: None)
+        try:
+            tree = Tree(lease.events)
+            news = _news(id, opening, tree)
+            # Signal first: the lease holds the worker back. The other way round, a client that died in
+            # between would leave a run that nobody knows to drive.
+            await self._wake(Run(id, tree), anyway=bool(news))
+            if news:
+                await enter(lease, tree, news)
+            return Run(id, tree, self._output)
+        finally:
+            await asyncio.shield(lease.release())
+
+    async def _wake(self, run: Run[Any], anyway: bool = False) -> None:
+        """Signal the run's workflow, or start one if it has none."""
+        if anyway or run.status == "running":
+            client, (queue, name) = await self._service.connect(), self._address(run)
+            silence = max(self.journal.lease, 3.0)
+            with self._service.explained():
+                await client.start_workflow(
+                    RUN,
+                    Job(run.id, silence),
+                    id=name,
+                    task_queue=queue,
+                    start_signal=WAKE,
+                    task_timeout=timedelta(seconds=min(silence, 10)),
+                    rpc_timeout=RPC_TIMEOUT,
+                )
+
+    async def _loss(self, id: str) -> TemporalError:
+        """Returns only if the workflow ends before its run."""
+        await asyncio.sleep(2)  # A short run is over by now.
+        run = await self.journal.get(id)
+        while True:
+            try:
+                await (await self._handle(run)).result()
+            except WorkflowFailureError as error:
+                await asyncio.sleep(2)  # One that was cancelled ends its run about now.
+                return TemporalError(
+                    f"The workflow of run {id} has ended: {str(error.cause).rstrip('.')}. "
+                    f"To start another: treadle resume {id}"
+                )
+            except (TemporalError, RPCError):
+                pass  # The journal alone will do.
+            await asyncio.sleep(10)
+
+    async def _handle(self, run: Run[Any]) -> WorkflowHandle[Any, Any]:
+        return (await self._service.connect()).get_workflow_handle(self._address(run)[1])
+
+    def _address(self, run: Run[Any]) -> tuple[str, str]:
+        """A run's queue, and the id of its workflow."""
+        queue = run.meta.get(META, {}).get("queue", self._queue)
+        return queue, f"{queue}/{run.id}"
+
+
+def _news(id: str, opening: Opening, tree: Tree) -> list[Stored]:
+    """The events that a request adds to a run: none, if it only repeats what was asked before."""
+    events = (opening if opening.start else replace(opening, limits=tree.root.limits)).events(id, tree)
+    if opening.start:
+        return [] if tree.events else events
+    asks = opening.say or opening.overrides or any(isinstance(event, Decided) for event in events)
+    return events if asks or not (tree.status == "running" or opening.approve or opening.deny) else []
+
+
+def _sendable(limits: Limits | None) -> Limits | None:
+    if _checked(limits) and limits and limits.budget:
+        raise ConfigError("A Budget stays in its process. Set it on the agent, or use Limits(usd=...).")
+    return limits

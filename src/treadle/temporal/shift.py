@@ -1,0 +1,205 @@
+"""One worker's time with one run: the agent's own loop, and the ways to leave it for another worker."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.agent import Agent
+from treadle.core.errors import ConfigError, JournalError, ModelError, RunBusy, RunFailed, TreadleError
+from treadle.core.events import CallEnded, Ended, Noted, Replied, Resumed, Said, Stored
+from treadle.core.messages import Reply, Request, ToolCall, ToolResult
+from treadle.core.run import Run
+from treadle.core.state import Tree
+from treadle.core.text import clean
+from treadle.engine import team
+from treadle.engine.blueprint import Blueprint
+from treadle.engine.context import Context, Proceed
+from treadle.journals import Journal
+from treadle.ports import Hook, Lease, Standing
+from treadle.runtime import keys, threads
+from treadle.temporal.entries import enter
+from treadle.temporal.workflow import Outcome
+
+BACKOFF = 2.0, 300.0
+"""The shortest and the longest wait in an outage. In between, each is as long as the outage so far."""
+
+SECOND_LOOK = 3_600.0, 86_400.0
+"""The same for a paused run, which may be cancelled, finished or deleted without a word to Temporal."""
+
+DEPS_SECONDS = 60
+LOST_WORKERS = 10
+OUTAGE = "outage"
+
+Factory = Callable[[Run[Any]], Any]
+
+_log = logging.getLogger("treadle")
+
+
+class _Leave(BaseException):
+    """Ends the loop without ending the run, as the engine records no failure for a `BaseException`."""
+
+    def __init__(self, outage: ModelError | None = None) -> None:
+        self.outage = outage
+
+
+class _Exits(Hook):
+    """The outermost hook of the agent and of each sub-agent."""
+
+    leaving = False
+
+    async def turn(self, context: Context) -> None:
+        if self.leaving and context.answer is None:
+            raise _Leave
+
+    async def act(
+        self, call: ToolCall, context: Context, proceed: Callable[[ToolCall], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        if self.leaving:
+            raise _Leave
+        return await proceed(call)
+
+    async def think(self, request: Request, context: Context, proceed: Proceed) -> Reply:
+        try:
+            return await proceed(request)
+        except ModelError as error:
+            if error.retryable and request.purpose == "step" and not context.closing:
+                raise _Leave(error) from None
+            raise
+
+    def around(self, agent: Blueprint) -> Blueprint:
+        tools = dict(agent.tools)
+        for name, tool in agent.tools.items():
+            if tool.agent:
+                inner = self.around(tool.agent)
+                tools[name] = dataclasses.replace(
+                    tool, function=team.as_tool(inner, "").function, agent=inner
+                )
+        return dataclasses.replace(agent, tools=tools, hooks=[self, *agent.hooks])
+
+
+class _Loan:
+    """A lease that the shift keeps, as the engine's `Store` and `Lease`."""
+
+    _lease: Lease
+    events: Sequence[Stored]
+
+    def __init__(self) -> None:
+        self._cancelled = False
+        self._on_cancel: Callable[[], None] = lambda: None
+
+    async def take(self, journal: Journal, id: str) -> Lease:
+        self._lease = await journal.claim(id, create=False, on_cancel=self._cancel)
+        self.events = self._stored = list(self._lease.events)
+        return self._lease
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        self._on_cancel()
+
+    async def claim(self, run_id: str, *, create: bool, on_cancel: Callable[[], None]) -> Lease:
+        self._on_cancel = on_cancel
+        if self._cancelled:
+            on_cancel()
+        return self
+
+    async def append(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> None:
+        if standing.status == "cancelled" and not self._cancelled:  # The worker was stopped, not the run.
+            events, standing = events[:-1], replace(standing, status="running")
+        if events:
+            await self._lease.append(events, standing, durable=durable)
+            self._stored += events
+
+    async def release(self) -> None:
+        return None
+
+
+class Shift:
+    def __init__(self, agent: Agent[Any], journal: Journal, deps: Factory | None, patience: float) -> None:
+        self._agent, self._journal, self._deps, self._patience = agent, journal, deps, patience
+        self._exits, self._loan = _Exits(), _Loan()
+
+    def leave(self) -> None:
+        """Finish the requests and calls that are under way, and start no more."""
+        self._exits.leaving = True
+
+    async def work(self, id: str) -> Outcome:
+        """Drive the run if it is running. Raises `RunBusy` and `JournalError`, and records all else."""
+        lease = await self._loan.take(self._journal, id)
+        try:
+            run: Run[Any] = Run(id, lease.events)
+            return _outcome(await self._drive(run) if run.status == "running" else run)
+        except _Leave as leave:
+            return await self._set_back(id, leave.outage) if leave.outage else Outcome("running", wait=0)
+        except (RunBusy, JournalError):
+            raise
+        except Exception as error:
+            return await self._set_back(id, error)
+        finally:
+            await asyncio.shield(lease.release())
+
+    async def _drive(self, run: Run[Any]) -> Run[Any]:
+        if (name := getattr(run.events[0], "agent", None)) != self._agent.name:
+            raise ConfigError(
+                f"The run is for the agent {name!r}, but its queue is served by {self._agent.name!r}. "
+                "Give each agent a queue of its own."
+            )
+        tries = itertools.takewhile(lambda event: not _is_outage(event), _since_progress(run.events))
+        if sum(isinstance(event, Resumed) and not event.path for event in tries) >= LOST_WORKERS:
+            raise ConfigError(
+                f"{LOST_WORKERS} workers in a row were lost on the same step. "
+                "See whether a tool ends its process, then resume the run."
+            )
+        async with asyncio.timeout(DEPS_SECONDS):
+            deps = await threads.call(self._deps, run) if self._deps else None
+        runner = self._agent._resumer(run, deps=deps)
+        runner.blueprint, runner.store = self._exits.around(runner.blueprint), self._loan
+        return await runner()
+
+    async def _set_back(self, id: str, error: Exception) -> Outcome:
+        """Note a failure that may pass, and say when to try again; or end the run as failed."""
+        tree = Tree(self._loan.events)
+        cause = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        cause = keys.redact(clean(cause))
+        began = min((each.at for each in _since_progress(tree.events) if _is_outage(each)), default=None)
+        lasted = 0.0 if began is None else time.time() - began
+        if tree.status == "running" and not isinstance(error, ConfigError | RunFailed):
+            if lasted < self._patience:
+                wait = _within(BACKOFF, lasted) * random.uniform(0.75, 1)
+                wait = min(max(wait, getattr(error, "retry_after", 0) or 0), self._patience - lasted)
+                _log.warning("run %s is tried again in %.0f s: %s", id, wait, cause)
+                await enter(self._loan, tree, [Noted(OUTAGE, f"Trying again in {wait:.0f} s: {cause}")])
+                return Outcome("running", wait=wait)
+            cause = f"Gave up after {lasted:.0f} s of trying: {cause}"
+        _log.warning("run %s failed: %s", id, cause)
+        if tree.status == "running":
+            await enter(self._loan, tree, [Ended("failed", error=cause)])
+        return Outcome(tree.status)
+
+
+def _outcome(run: Run[Any]) -> Outcome:
+    if run.status == "paused":
+        return Outcome("paused", wait=_within(SECOND_LOOK, time.time() - run.events[-1].at))
+    return Outcome(run.status)
+
+
+def _since_progress(events: Sequence[Stored]) -> list[Stored]:
+    """The events since the run last got anywhere, newest first."""
+    progress = Replied | CallEnded | Said | Ended
+    return list(itertools.takewhile(lambda event: not isinstance(event, progress), reversed(events)))
+
+
+def _is_outage(event: Stored) -> bool:
+    return isinstance(event, Noted) and event.name == OUTAGE
+
+
+def _within(bounds: tuple[float, float], seconds: float) -> float:
+    return min(max(seconds, bounds[0]), bounds[1])
