@@ -73,8 +73,9 @@ class Said(Event, frozen=True, tag="said"):
 class Requested(Event, frozen=True, tag="requested"):
     """An attempt is about to go to a model. `reserved` counts as spent until the attempt is settled.
 
-    The messages are the agent's view, unless `digest` gives the fingerprint of others. `instructions` and
-    `tools` are set when they differ from the last step's. `size` is the request's bytes, under a ceiling.
+    The messages are the agent's view, unless `digest` gives the fingerprint of others. `instructions`,
+    `tools` and the model's `window` are set when they differ from the last step's. `size` is the request's
+    bytes, under a ceiling.
     """
 
     model: str
@@ -84,6 +85,7 @@ class Requested(Event, frozen=True, tag="requested"):
     instructions: str | None = None
     tools: Sequence[ToolSpec] | None = None
     digest: str | None = None
+    window: int | None = None
 
 
 class Replied(Event, frozen=True, tag="replied"):

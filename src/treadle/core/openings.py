@@ -75,7 +75,7 @@ class Opening:
                 ]
             events.append(Said(self.say, USER))
         elif goes_on:
-            events.append(Said(User(wording.GO_ON), "loop"))
+            events.append(Said(User(wording.GO_ON), "resume"))
         return events
 
     def _goes_on(self, tree: Tree, limits: Numbers) -> bool:

@@ -70,7 +70,8 @@ class State:
         self.base, self.since, self.steps = Usage(), 0.0, 0  # The limits count from here.
         self.attempts: dict[int, ev.Requested] = {}
         self.instructions = ""
-        self.offered: Sequence[ToolSpec] = ()
+        self.offered: Sequence[ToolSpec] = []
+        self.window: int | None = None
         self.sample: Sample | None = None
         self.calls: Calls | None = None
         self.between = False  # A step has just ended, and the hooks have not had their turn.
@@ -143,6 +144,7 @@ class State:
 
     def _request(self, event: ev.Requested) -> None:
         self.attempts[event.seq] = event
+        self.window = event.window or self.window
         self.between &= event.purpose != "step"
         if event.instructions is not None or event.tools is not None:
             self.instructions = self.instructions if event.instructions is None else event.instructions

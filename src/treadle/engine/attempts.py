@@ -114,22 +114,22 @@ async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
 
 def describe(lane: Lane, model: Provider, request: Request) -> Requested:
     """The event for a request, which holds only what the log does not say already."""
-    state, step = lane.state, request.purpose == "step"
-    if step and request.messages == state.conversation.view:
-        digest = None
-    else:
-        digest = hashlib.sha256(encode([request.messages, "" if step else request.instructions])).hexdigest()[
-            :16
-        ]
+    if request.purpose != "step":
+        return Requested(model.name, request.purpose, digest=fingerprint(request))
+    state, instructions, tools = lane.state, clean(request.instructions), list(request.tools)
+    window = lane.blueprint.models[0].context_window
     return Requested(
         model.name,
-        request.purpose,
-        instructions=clean(request.instructions)
-        if step and request.instructions != state.instructions
-        else None,
-        tools=list(request.tools) if step and list(request.tools) != list(state.offered) else None,
-        digest=digest,
+        instructions=instructions if instructions != state.instructions else None,
+        tools=tools if tools != state.offered else None,
+        digest=fingerprint(request) if request.messages != state.conversation.view else None,
+        window=window if window != state.window else None,
     )
+
+
+def fingerprint(request: Request) -> str:
+    said = [request.messages, "" if request.purpose == "step" else clean(request.instructions)]
+    return hashlib.sha256(encode(said)).hexdigest()[:16]
 
 
 def bound(lane: Lane, model: Provider, event: Requested, size: int) -> tuple[int, int]:
