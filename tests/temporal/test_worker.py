@@ -1,0 +1,226 @@
+"""Outages, failures, hand-overs and size."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from tests.providers.server import Answer, Server
+from tests.temporal.kit import by_step, echo, kinds, until
+from treadle import Agent, Journal, Limits, ModelError, Provider, Reply, RunFailed, ToolCall, load_model, tool
+from treadle.testing import Script, call
+
+HELLO = Answer({"choices": [{"message": {"role": "assistant", "content": "Hello"}, "finish_reason": "stop"}]})
+DOWN = Answer({"error": {"message": "overloaded"}}, status=503)
+
+
+def hosted(server):
+    return load_model("openai-chat:m", base_url=server.url, api_key="a-key-that-must-stay-secret", retries=0)
+
+
+def outages(run):
+    return [event.text for event in run.events if event.type == "noted" and event.name == "outage"]
+
+
+async def first(client, id, type):
+    return await anext(event async for event in client.follow(id) if event.type == type)
+
+
+async def test_an_outage_is_waited_out_by_temporal_and_outlasts_its_worker(fleet):
+    with Server(DOWN) as server:
+        client = fleet.client(agent := Agent(hosted(server)))
+        async with fleet.worker(agent):
+            await client.submit("Greet", id="r")
+            await first(client, "r", "noted")
+        [row] = await fleet.journal.runs()
+        assert (row.status, row.live) == ("running", False)
+        server.script(HELLO)
+        async with fleet.worker(agent):
+            run = await client.wait("r")
+    assert run.output == "Hello"
+    assert "overloaded" in outages(run)[0]
+    assert "timer_fired" in kinds(await (await fleet.workflow("r")).fetch_history())
+
+
+async def test_an_outage_that_lasts_fails_the_run_which_can_be_resumed(fleet):
+    with Server(DOWN) as server:
+        client = fleet.client(agent := Agent(hosted(server)))
+        async with fleet.worker(agent, patience=1):
+            await client.submit("Greet", id="r")
+            with pytest.raises(RunFailed, match=r"Gave up after.*overloaded"):
+                await client.wait("r")
+            assert await (await fleet.workflow("r")).result() == "failed"
+            server.script(DOWN, HELLO)  # The patience starts afresh.
+            await client.resume("r")
+            assert (await client.wait("r")).output == "Hello"
+
+
+async def test_a_long_retry_after_is_kept_and_a_cancel_cuts_it_short(fleet):
+    agent = Agent(Script([ModelError("slow down", "rate_limit", status=429, retry_after=900)]))
+    async with fleet.worker(agent), fleet.client(agent) as client:
+        await client.submit("Greet", id="r")
+        assert "in 900 s" in (await first(client, "r", "noted")).text
+        assert await client.cancel("r")
+        assert await (await fleet.workflow("r")).result() == "cancelled"
+
+
+async def test_an_outage_under_a_sub_agent_is_waited_out_too(fleet):
+    with Server(DOWN, HELLO) as server:
+        agent = Agent(
+            by_step(call("helper", task="Greet"), echo), tools=[Agent(hosted(server), name="helper")]
+        )
+        async with fleet.worker(agent), fleet.client(agent) as client:
+            run = await client.wait((await client.submit("Delegate")).id)
+    assert (run.output, len(outages(run))) == ("Hello", 1)
+
+
+async def test_a_bad_key_fails_at_once(fleet):
+    with Server(Answer({"error": {"message": "Bad key a-key-that-must-stay-secret"}}, status=401)) as server:
+        async with fleet.worker(agent := Agent(hosted(server))), fleet.client(agent) as client:
+            with pytest.raises(RunFailed, match="Bad key") as failed:
+                await client.wait((await client.submit("Greet", id="r")).id)
+            assert await (await fleet.workflow("r")).result() == "failed"
+    assert len(server.requests) == 1
+    assert not any("secret" in event.to_json() for event in failed.value.run.events)
+
+
+async def test_a_run_that_the_worker_cannot_take_up_fails_and_says_why(fleet):
+    async with fleet.worker(agent := Agent(model := by_step("Hello"))), fleet.client(agent) as client:
+        await client.submit("Greet", id="no price", limits=Limits(usd=1))
+        await fleet.client(Agent(model, name="stranger")).submit("Greet", id="stray")
+        with pytest.raises(RunFailed, match="needs a price"):
+            await client.wait("no price")
+        with pytest.raises(RunFailed, match="'stranger', but its queue is served by 'agent'"):
+            await client.wait("stray")
+    assert not model.requests
+
+
+async def test_a_factory_that_fails_is_tried_again(fleet):
+    tries = itertools.count()
+    async with fleet.worker(agent := Agent(by_step("Hello")), deps=lambda run: 1 / next(tries)):
+        run = await (client := fleet.client(agent)).wait((await client.submit("Greet")).id)
+    assert run.output == "Hello"
+    assert "ZeroDivisionError" in outages(run)[0]
+
+
+async def test_a_step_that_loses_every_worker_is_given_up(fleet):
+    class Death(BaseException):
+        pass
+
+    class Dying(Provider):
+        async def reply(self, request, emit=None):
+            raise Death
+
+    await (client := fleet.client(agent := Agent(by_step("Hello")))).submit("Greet", id="r")
+    for _ in range(10):
+        with pytest.raises(Death):
+            await Agent(Dying(), journal=fleet.journal).resume("r")
+    async with fleet.worker(agent):
+        with pytest.raises(RunFailed, match="10 workers in a row"):
+            await client.wait("r")
+        await client.resume("r")
+        assert (await client.wait("r")).output == "Hello"
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_stopping_worker_finishes_its_call_and_starts_nothing_more(fleet, nested):
+    release, done = asyncio.Event(), []
+
+    def on(worker):
+        async def work(n: int) -> int:
+            await release.wait()
+            done.append((worker, n))
+            return n
+
+        agent = Agent(by_step(call("work", n=1), call("work", n=2), "Worked"), tools=[work], name="inner")
+        return Agent(by_step(call("inner", task="Work"), echo), tools=[agent]) if nested else agent
+
+    client = fleet.client(on("nobody"))
+    async with fleet.worker(on("old")) as stopping:
+        await client.submit("Work", id="r")
+        await anext(each async for each in client.follow("r") if getattr(each, "name", "") == "work")
+        stopping.cancel()
+        await asyncio.sleep(2)
+        release.set()
+        await asyncio.wait([stopping])
+    [row] = await fleet.journal.runs()
+    assert (row.status, row.live) == ("running", False)
+    async with fleet.worker(on("new")):
+        run = await client.wait("r")
+    assert (run.output, done) == ("Worked", [("old", 1), ("new", 2)])
+    assert not [event for event in run.events if event.type == "attempt_failed"]
+
+
+async def test_a_call_that_outlasts_the_grace_has_an_unknown_outcome_and_the_run_goes_on(fleet):
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    client = fleet.client(agent := Agent(by_step(call("hang"), echo), tools=[hang]))
+    async with fleet.worker(agent, grace=0):
+        await client.submit("Go", id="r")
+        await first(client, "r", "call_started")
+    async with fleet.worker(agent):
+        run = await client.wait("r")
+    assert "may have taken effect" in run.output
+    assert [event.status for event in run.events if event.type == "ended"] == ["done"]
+
+
+async def test_a_worker_that_temporal_takes_for_dead_loses_no_result(fleet, tmp_path):
+    fleet.journal, ran = Journal(tmp_path / "runs.db", lease=3), []
+
+    @tool(on_unknown="retry")
+    async def block() -> str:
+        ran.append(1)
+        time.sleep(5)  # No heartbeat gets out meanwhile.
+        await asyncio.sleep(2)
+        return "finished"
+
+    async with fleet.worker(agent := Agent(by_step(call("block"), echo), tools=[block]), grace=0):
+        run = await (client := fleet.client(agent)).wait((await client.submit("Go")).id)
+    assert (run.output, ran) == ("finished", [1])
+
+
+async def test_5000_steps_and_a_result_of_5_mb_leave_the_history_small(fleet):
+    answer = "long " * 1_000_000
+
+    class Counting(Provider):
+        context_window, steps = 10**9, itertools.count(1)
+
+        async def reply(self, request, emit=None):
+            step = next(self.steps)
+            return Reply(tool_calls=[ToolCall("", "count", {"to": step})]) if step < 5_000 else Reply(answer)
+
+    async def count(to: int) -> str:
+        return answer if to == 4_999 else str(to)
+
+    agent = Agent(Counting(), tools=[count], limits=Limits(steps=5_000, seconds=None))
+    async with fleet.worker(agent), fleet.client(agent) as client:
+        run = await client.wait((await client.submit("Count", id="r")).id)
+        workflow = await fleet.workflow("r")
+        assert await workflow.result() == "done"
+    assert (run.usage.steps, run.output == answer, run.messages[-2].text == answer) == (5_000, True, True)
+    events = (await workflow.fetch_history()).events
+    assert len(events) < 100 and sum(event.ByteSize() for event in events) < 20_000
+
+
+async def test_a_run_of_many_pauses_continues_as_new(fleet):
+    @tool(approval=True)
+    def sign(page: int) -> int:
+        return page
+
+    turns = [call("sign", page=page) for page in range(24)]
+    async with fleet.worker(agent := Agent(by_step(*turns, "Signed"), tools=[sign])):
+        await (client := fleet.client(agent)).submit("Sign", id="r")
+        workflow = await fleet.workflow("r")
+
+        async def is_waiting():
+            return kinds(await workflow.fetch_history())[-1] == "timer_started"
+
+        while (run := await client.wait("r")).pending:
+            await until(is_waiting)
+            await client.approve("r", run.pending[0].id)
+        assert await workflow.result() == "done"
+    assert (run.output, run.usage.steps) == ("Signed", 25)
+    started = (await workflow.fetch_history()).events[0].workflow_execution_started_event_attributes
+    assert started.continued_execution_run_id
