@@ -118,6 +118,11 @@ class _Loan:
             await self._lease.append(events, standing, durable=durable)
             self._stored += events
 
+    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
+        if stored := self._lease.append_now(events, standing):
+            self._stored += events
+        return stored
+
     async def release(self) -> None:
         return None
 
