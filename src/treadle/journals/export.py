@@ -15,7 +15,7 @@ from treadle.core.errors import JournalError
 from treadle.core.events import FORMAT, Started, Stored, decode, encode
 from treadle.core.run import Run
 
-__all__ = ["read", "write"]
+__all__ = ["read", "save", "write"]
 
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 200
@@ -37,12 +37,17 @@ def write(run: Run[Any], to: str | os.PathLike[str] | IO[Any]) -> None:
     header = encode(_Header("treadle-run", FORMAT, run.id, len(run.events))).decode()
     text = "\n".join([header, *(event.to_json() for event in run.events), ""])
     if isinstance(to, str | os.PathLike):
-        try:
-            _save(Path(to).expanduser(), text.encode())
-        except OSError as error:
-            raise JournalError(f"Cannot write {to}: {error.strerror}. Check the path and the disk.") from None
+        save(to, text.encode())
     else:
         to.write(text.encode() if isinstance(to, io.RawIOBase | io.BufferedIOBase) else text)
+
+
+def save(to: str | os.PathLike[str], data: bytes) -> None:
+    """Replace a file whole, unless it is a database. Only its owner can read it."""
+    try:
+        _save(Path(to).expanduser(), data)
+    except OSError as error:
+        raise JournalError(f"Cannot write {to}: {error.strerror}. Check the path and the disk.") from None
 
 
 def _save(path: Path, data: bytes) -> None:
@@ -51,7 +56,7 @@ def _save(path: Path, data: bytes) -> None:
         return
     path = path.resolve()
     if path.exists() and _is_database(path):
-        raise JournalError(f"{path} is a database, and an export would destroy it. Name another file.")
+        raise JournalError(f"{path} is a database, and writing there would destroy it. Name another file.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".treadle-") as folder:
         draft = Path(folder, "export")
         draft.touch(0o600)

@@ -1,0 +1,118 @@
+"""`treadle chat`: one run, with each message as its next task."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import treadle
+from treadle.cli import inputs, outcome, screen
+from treadle.cli.building import build, completed
+from treadle.cli.options import NO_LIMITS, JournalPath, LimitFlags, find_run, journal_flags, open_journal
+from treadle.cli.recipe import NO_RECIPE, Recipe, recalled
+from treadle.cli.work import Trust
+from treadle.core.errors import ConfigError
+from treadle.runtime.threads import in_thread
+
+HELP = "Ctrl-C stops a turn. Alt-Enter adds a line. /new starts afresh. /exit or Ctrl-D leaves."
+
+
+async def chat(
+    *,
+    resume: Annotated[str | None, Parameter(metavar="ID")] = None,
+    recipe: Recipe = NO_RECIPE,
+    limits: LimitFlags = NO_LIMITS,
+    trust: Trust = False,
+    journal: JournalPath = None,
+) -> int:
+    """Hold a conversation. The limits apply to each message.
+
+    Args:
+        resume: Go on with this run or conversation.
+    """
+    from treadle.cli.driver import Driver
+
+    screen.stdout()
+    store, flags, bounds = open_journal(journal), journal_flags(journal), limits.limits()
+    run = await find_run(store, resume) if resume else None
+    if run and "temporal" in run.meta:
+        raise ConfigError(f"Workers drive run {run.id}. Talk to it with treadle resume --say.")
+    recipe = await completed(recalled(run, recipe.anchored(), trust=trust) if run else recipe.anchored())
+    agent = build(recipe, store, steps=limits.steps, chat=True)
+    typed, code = os.isatty(0) and inputs.attended(), 0
+    async with Driver(agent, recipe, chat=True) as driver:
+        if typed:
+            screen.tell(f"{recipe.agent or recipe.model} in {recipe.folder}\n{HELP}")
+        async for text in _typed() if typed else _piped():
+            if text in ("/exit", "/quit"):
+                break
+            if text in ("/new", "/help"):
+                screen.tell(HELP if text == "/help" else "This is a new conversation.")
+                run = run if text == "/help" else None
+                continue
+            before = run.usage if run else treadle.Usage()
+            if run:
+                stream = agent.stream_resume(run.id, say=text, afresh=True, limits=bounds)
+            else:
+                stream = agent.stream(text, limits=bounds, meta=recipe.meta())
+            run = await driver.drive(stream, run.events if run else ())
+            _show(run, before)
+            code = 0 if typed and driver.signal != signal.SIGTERM else outcome.exit_code(run)
+            if code in (outcome.PAUSED, outcome.INTERRUPTED):
+                break
+    if run and code == outcome.PAUSED:
+        screen.tell("\n".join(outcome.next_steps(run, flags)), "")
+    elif run:
+        screen.tell(f"To go on: {shlex.join(['treadle', 'chat', '--resume', run.id, *flags])}")
+    return code
+
+
+def _show(run: treadle.Run[Any], before: treadle.Usage) -> None:
+    from treadle.cli.live import markdown
+
+    if run.error:
+        screen.error(run.error)
+    elif run.status == "cancelled":
+        screen.tell("Stopped. The conversation is kept.", "yellow")
+    elif run.status == "paused":
+        screen.tell("Paused. A new message denies what waits.", "yellow")
+    elif screen.out().is_terminal:
+        screen.out().print(markdown(run.text))
+    else:
+        screen.write(run.text)
+    total = run.usage
+    cost = "" if total.usd is None else f", ${total.usd - (before.usd or 0):.4f}"
+    this = (
+        f"{screen.count(total.steps - before.steps, 'step')}, {total.tokens - before.tokens:,} tokens{cost}"
+    )
+    screen.tell(f"{this} · in all {f'{total.tokens:,} tokens' if total.usd is None else f'${total.usd:.4f}'}")
+
+
+async def _typed() -> AsyncIterator[str]:
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    prompter = inputs.prompter(key_bindings=keys, prompt_continuation="  ")
+    while True:
+        screen.tell("")
+        try:
+            if text := (await prompter.prompt_async([("bold ansicyan", "> ")], handle_sigint=False)).strip():
+                yield text
+        except KeyboardInterrupt:
+            screen.tell("/exit or Ctrl-D leaves.")
+        except EOFError:
+            return
+
+
+async def _piped() -> AsyncIterator[str]:
+    # Unbuffered, since Python cannot exit while an abandoned thread holds a buffer's lock.
+    lines = os.fdopen(0, "rb", buffering=0, closefd=False)
+    while line := await in_thread(lines.readline, inputs.MAX_PIPED):
+        if text := line.decode("utf-8-sig", "replace").strip():
+            yield text

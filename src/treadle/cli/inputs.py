@@ -1,0 +1,100 @@
+"""What the user gives besides flags: piped text, AGENTS.md, and answers at the terminal."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import stat
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.cli import screen
+from treadle.core.errors import ConfigError
+from treadle.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from prompt_toolkit import PromptSession
+
+MAX_PIPED = 10_000_000
+MAX_AGENTS_MD = 100_000
+PATIENCE = 3.0
+"""Seconds for piped input to begin. A parent may have left open a stdin that it will never write to."""
+
+
+async def task_from(argument: str | None, stdin: bool | None) -> str:
+    """The task on the command line, followed by any piped input."""
+    task = "" if argument in (None, "-") else str(argument).strip()
+    wanted = stdin or argument == "-" or (stdin is None and not os.isatty(0))
+    piped = await _piped(None if stdin or not task else PATIENCE) if wanted else ""
+    if not (task or piped.strip()):
+        raise ConfigError('There is no task. Write treadle run "the task", or pipe one in.')
+    return "\n\n".join(filter(None, [task, piped.lstrip("\n").rstrip()]))
+
+
+async def _piped(patience: float | None) -> str:
+    try:
+        data = bytearray(await asyncio.wait_for(in_thread(os.read, 0, 2**20), patience))
+    except TimeoutError:
+        screen.tell(
+            f"Nothing came on stdin in {patience:g} s, so it is left out. --stdin waits for it.", "yellow"
+        )
+        return ""
+    except OSError:  # It is closed, or open only for writing, as under nohup.
+        return ""
+    while data and (more := await in_thread(os.read, 0, 2**20)):
+        data += more
+        if len(data) > MAX_PIPED:
+            raise ConfigError(
+                f"The piped input is over {MAX_PIPED:,} bytes. Name the file in the task instead."
+            )
+    return _decoded(bytes(data), "replace")
+
+
+def agents_md(folder: Path) -> str:
+    path = folder / "AGENTS.md"
+    if not path.is_file():
+        return ""
+    # In someone else's repository, a link could send any file of the user's to the provider.
+    if not path.resolve().is_relative_to(folder):
+        screen.tell("AGENTS.md is left out, since it links to a file outside this folder.", "yellow")
+        return ""
+    if path.stat().st_size > MAX_AGENTS_MD:
+        raise ConfigError(f"{path} is over {MAX_AGENTS_MD:,} bytes, and goes with every request. Shorten it.")
+    try:
+        text = _decoded(path.read_bytes(), "strict").strip()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
+    return text and f"From the folder's AGENTS.md:\n\n{text}"
+
+
+def _decoded(data: bytes, errors: str) -> str:
+    return data.decode(json.detect_encoding(data), errors).replace("\r\n", "\n")
+
+
+def attended() -> bool:
+    """Whether a person can be asked. After piped input, the keys are read from stderr's terminal."""
+    if not os.isatty(2):
+        return False
+    mode = os.fstat(0).st_mode
+    return os.isatty(0) or stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def prompter(**options: Any) -> PromptSession[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.input import create_input
+    from prompt_toolkit.output import create_output
+
+    return PromptSession(
+        input=create_input(always_prefer_tty=True), output=create_output(sys.stderr), **options
+    )
+
+
+async def ask(question: str) -> str | None:
+    """A line from the terminal, or `None` after Ctrl-C or Ctrl-D."""
+    try:
+        return (await prompter().prompt_async(question, handle_sigint=False)).strip()
+    except (EOFError, KeyboardInterrupt):
+        return None

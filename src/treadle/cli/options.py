@@ -1,0 +1,63 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+from cyclopts import Group, Parameter
+
+import treadle
+from treadle.cli.secrets import masked
+
+Json = Annotated[bool, Parameter(help="Print JSON.")]
+RunId = Annotated[str, Parameter(help="A run's id, or a unique start of it.")]
+JournalPath = Annotated[
+    str | None,
+    Parameter(help="A SQLite file or postgresql:// URL. By default TREADLE_JOURNAL, or your data folder."),
+]
+
+
+@Parameter(name="*", group=Group("Limits", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class LimitFlags:
+    steps: int | None = None
+    """The most think turns. By default 25."""
+    seconds: float | None = None
+    """The most time, tools included. By default 300; inf lifts it."""
+    tokens: int | None = None
+    """A ceiling on tokens."""
+    usd: float | None = None
+    """A ceiling on dollars. By default 1, where the model has a price; inf lifts it."""
+
+    def limits(self) -> treadle.Limits:
+        return treadle.Limits(**{name: value for name, value in asdict(self).items() if value is not None})
+
+
+NO_LIMITS = LimitFlags()
+
+
+def data_folder() -> Path:
+    return platformdirs.user_data_path("treadle", appauthor=False)
+
+
+def open_journal(given: str | None) -> treadle.Journal:
+    usual = os.environ.get("TREADLE_JOURNAL") or data_folder() / "runs.db"
+    return treadle.Journal(usual if given is None else given)
+
+
+def journal_flags(given: str | None) -> list[str]:
+    """What another command needs to find this journal from any folder."""
+    return ["--journal", masked(absolute(given))] if given else []
+
+
+def absolute(path_or_url: str) -> str:
+    return path_or_url if "://" in path_or_url else str(Path(path_or_url).expanduser().absolute())
+
+
+async def find_run(journal: treadle.Journal, prefix: str) -> treadle.Run[Any]:
+    async with journal:
+        return await journal.get(await journal.find(prefix))

@@ -1,0 +1,89 @@
+"""How a run's command ends: the answer on stdout, the account on stderr, and the exit code."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+import treadle
+from treadle.cli import screen
+from treadle.core.errors import NoOutput
+
+FAILED, WRONG_USAGE, LIMIT, PAUSED, INTERRUPTED = 1, 2, 3, 4, 130
+CODES = {"done": 0, "failed": FAILED, "limit": LIMIT, "paused": PAUSED}
+COLORS = {"done": "green", "failed": "red", "running": "cyan"}
+
+
+def conclude(run: treadle.Run[Any], *, json: bool = False, flags: Sequence[str] = ()) -> int:
+    """Print the answer, or one JSON object, and then how the run ended. Returns the exit code.
+
+    `flags` are what a `treadle resume` of this run would need, such as `options.journal_flags(...)`.
+    """
+    if json:
+        screen.write_json(as_json(run))
+    elif run.status in ("done", "limit"):
+        screen.write(run.text)
+    if run.error:
+        screen.error(run.error)
+    for line in next_steps(run, flags):
+        screen.tell(line, "")
+    screen.tell(summary(run), COLORS.get(run.status, "yellow"))
+    return exit_code(run)
+
+
+def exit_code(run: treadle.Run[Any]) -> int:
+    return CODES.get(run.status, INTERRUPTED)
+
+
+def as_json(run: treadle.Run[Any]) -> dict[str, Any]:
+    try:
+        output = treadle.Run[Any](run.id, run.events).output  # Without its type, it is plain JSON.
+    except NoOutput:
+        output = None
+    return {
+        "id": run.id,
+        "status": run.status,
+        "reason": run.reason,
+        "output": output,
+        "usage": msgspec.structs.asdict(run.usage),
+        "verified": run.verified,
+        "error": run.error,
+        "pending": calls_as_json(run.pending),
+    }
+
+
+def calls_as_json(calls: Sequence[treadle.ToolCall]) -> list[dict[str, Any]]:
+    return [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in calls]
+
+
+def label(status: str, reason: str | None) -> str:
+    return f"{status}/{reason}" if reason else status
+
+
+def summary(run: treadle.Run[Any]) -> str:
+    verified = ", verified" if run.verified else ""
+    seconds = run.events[-1].elapsed if run.events else 0
+    return f"{label(run.status, run.reason)}{verified}: {run.usage}, {seconds:.1f} s"
+
+
+def next_steps(run: treadle.Run[Any], flags: Sequence[str] = ()) -> list[str]:
+    """The commands with which a run that is not done goes on."""
+
+    def resume(*more: str) -> str:
+        return shlex.join(["treadle", "resume", run.id, *flags, *more])
+
+    if run.status == "done" or not run.events:
+        return []
+    if run.status == "paused":
+        return [
+            f"To {verb} {'it' if len(run.pending) == 1 else 'them'}: "
+            + resume(*(word for call in run.pending for word in (f"--{verb}", call.id)))
+            for verb in ("approve", "deny")
+        ]
+    openings = (event for event in reversed(run.events) if not event.path and hasattr(event, "limits"))
+    if reached := getattr(next(openings), "limits", {}).get(run.reason):
+        return [f"To go on with a higher limit: {resume(f'--{run.reason}', f'{2 * reached:.12g}')}"]
+    return [f"The run is saved. To go on: {resume()}"]

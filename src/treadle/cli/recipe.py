@@ -1,0 +1,143 @@
+"""The flags that make an agent, and how they are kept with a run so that `resume` needs none of them again.
+
+A recipe names code to execute, and a run may come from anyone. So each is sealed with a key that stays in the
+user's data folder, and one without that seal is followed only when the user says so.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hmac
+import json
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from cyclopts import Group, Parameter
+
+import treadle
+from treadle.cli.options import absolute, data_folder
+from treadle.cli.secrets import MASK, masked
+from treadle.core.errors import ConfigError
+
+
+@Parameter(name="*", group=Group("Agent", sort_key=1))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: Annotated[str | None, Parameter(alias="-m")] = None
+    """Such as openai:gpt-4o or local. By default TREADLE_MODEL, or a provider whose key is set."""
+    tools: Annotated[list[str] | None, Parameter(metavar="FILE")] = None
+    """A Python file whose public functions replace the file and shell tools. May be repeated."""
+    mcp: Annotated[list[str] | None, Parameter(metavar="SERVER")] = None
+    """Add an MCP server's tools: a command, a URL or an mcpServers file. May be repeated."""
+    web: bool = False
+    """Add web search and page fetching."""
+    network: bool = False
+    """Let commands in the sandbox use the network."""
+    yes: Annotated[bool, Parameter(alias="-y")] = False
+    """Allow writes, and commands that have no sandbox, without asking."""
+    verify: Annotated[str | None, Parameter(metavar="COMMAND")] = None
+    """Accept an answer only when this command exits 0. Otherwise its output goes back to the model."""
+    plan: bool = False
+    """Write a task list first, and work through it."""
+    memory: Annotated[list[str] | None, Parameter(consume_multiple=(0, 1), metavar="[PATH]")] = None
+    """Remember across runs, in this file or postgresql:// URL, or else in your data folder."""
+    scope: str | None = None
+    """Whose memory it is."""
+    instructions: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """More instructions for the model."""
+    agent: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None
+    """Run an Agent of your own, as it is."""
+    folder: Annotated[str | None, Parameter(alias="-C")] = None
+    """The folder to work in. By default the current one."""
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
+    def anchored(self) -> Recipe:
+        """The same, with paths that mean what they do now from any folder."""
+        from treadle.cli.memory import usual_memory
+
+        def if_path(value: str) -> str:
+            return absolute(value) if value and os.path.exists(os.path.expanduser(value)) else value  # noqa: PTH110, PTH111
+
+        prefix, _, source = (self.model or "").partition(":")
+        return dataclasses.replace(
+            self,
+            model=f"local:{if_path(source)}" if prefix == "local" and source else self.model,
+            tools=self.tools and [*map(absolute, self.tools)],
+            mcp=self.mcp and [*map(if_path, self.mcp)],
+            memory=None if self.memory is None else [*map(absolute, self.memory)] or [usual_memory()],
+            agent=absolute(self.agent) if self.agent and ".py:" in self.agent else self.agent,
+            folder=self.folder and absolute(self.folder),
+        )
+
+    def flags(self) -> list[str]:
+        """As on a command line, less any secrets."""
+        words = []
+        for name, value in self._public().items():
+            for each in value if isinstance(value, list) else [value]:
+                words += [f"--{name}"] if each is True else [f"--{name}", each]
+        return words
+
+    def meta(self) -> dict[str, Any]:
+        """What to store with a run."""
+        public = self._public()
+        return {"cli": {"recipe": public, "seal": _seal(public)}}
+
+    def _public(self) -> dict[str, Any]:
+        # A path that is not UTF-8 cannot be stored as it is.
+        public: dict[str, Any] = json.loads(
+            json.dumps(self.given(), ensure_ascii=False).encode(errors="replace")
+        )
+        for name in public.keys() & {"mcp", "memory"}:
+            public[name] = [*map(masked, public[name])]
+        return public | ({"verify": masked(public["verify"])} if self.verify else {})
+
+
+NO_RECIPE = Recipe()
+
+
+def recalled(run: treadle.Run[Any], changes: Recipe, *, trust: bool) -> Recipe:
+    """The recipe that a run was started with, with these changes."""
+    try:
+        fields, seal = run.meta["cli"]["recipe"], run.meta["cli"]["seal"]
+        stored = msgspec.convert(fields, Recipe)
+    except (KeyError, TypeError, msgspec.ValidationError):
+        if changes.agent or changes.tools:
+            return changes
+        raise ConfigError(
+            f"A program started run {run.id}, so its tools are not known here. Add --agent MODULE:NAME."
+        ) from None
+    trust = trust or (bool(seal) and seal == _seal(fields))
+    if changes.agent and not (trust and changes.agent == stored.agent):
+        return changes
+    if not trust:
+        raise ConfigError(
+            f"Run {run.id} was not started by you on this machine, and would go on with:\n"
+            f"  {shlex.join(stored.flags())}\n"
+            "These flags can execute code. Add --trust to accept them; any that you give take their place."
+        )
+    recipe = dataclasses.replace(stored, **changes.given())
+    for name in ("mcp", "memory", "verify"):
+        if MASK in str(getattr(recipe, name)):
+            raise ConfigError(
+                f"The --{name} of run {run.id} held a secret, which is not stored. Give it again."
+            )
+    return recipe
+
+
+def _seal(fields: object) -> str:
+    with suppress(OSError):  # With no data folder to keep a key in, a run can still be resumed with --trust.
+        data_folder().mkdir(0o700, parents=True, exist_ok=True)
+        (path := Path(data_folder(), "seal.key")).touch(0o600)
+        if path.stat().st_size < 32:
+            with path.open("ab") as file:  # Of several processes at once, the first to append wins.
+                file.write(os.urandom(32))
+        return hmac.new(
+            path.read_bytes()[:32], json.dumps(fields, sort_keys=True).encode(), "sha256"
+        ).hexdigest()
+    return ""

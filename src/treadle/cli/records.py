@@ -1,0 +1,193 @@
+"""The commands that read and keep the journal."""
+
+from __future__ import annotations
+
+import io
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import msgspec
+from cyclopts import Parameter
+from rich.text import Text
+
+from treadle.cli import outcome, screen
+from treadle.cli.approvals import show_call
+from treadle.cli.options import JournalPath, Json, RunId, find_run, journal_flags, open_journal
+
+if TYPE_CHECKING:
+    from treadle.journals import RunSummary
+
+PAGE = 30
+Output = Annotated[str | None, Parameter(alias="-o", allow_leading_hyphen=True, metavar="FILE")]
+
+
+async def runs(
+    *,
+    status: Literal["done", "limit", "paused", "failed", "cancelled", "running"] | None = None,
+    limit: int | None = None,
+    json: Json = False,
+    journal: JournalPath = None,
+) -> None:
+    """List runs, the newest first.
+
+    Args:
+        status: Only runs in this state.
+        limit: How many. By default 30, and with --json all.
+    """
+    paged = limit is None and not json
+    found = await open_journal(journal).runs(status, limit=PAGE + 1 if paged else limit)
+    if json:
+        screen.write_json([*map(_as_json, found)])
+    elif not found:
+        screen.tell(f"There are no {status} runs." if status else "There are no runs yet.")
+    else:
+        _table(found[:PAGE] if paged else found)
+        if paged and len(found) > PAGE:
+            screen.tell("There are more. --limit shows them.")
+
+
+def _as_json(run: RunSummary) -> dict[str, Any]:
+    plain = {"usage": msgspec.structs.asdict(run.usage), "pending": outcome.calls_as_json(run.pending)}
+    return msgspec.structs.asdict(run) | plain
+
+
+def _table(found: list[RunSummary]) -> None:
+    rows = [("ID", "STATUS", "STEPS", "COST", "AGE", "TASK")]
+    for run in found:
+        status = outcome.label(
+            run.status, "no owner" if run.status == "running" and not run.live else run.reason
+        )
+        cost = "-" if run.usage.usd is None else f"${run.usage.usd:.4f}"
+        cells = run.id, status, str(run.usage.steps), cost, _age(time.time() - run.created), run.task[:100]
+        rows.append(tuple(map(screen.one_line, cells)))  # type: ignore[arg-type]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    console = screen.out()
+    for row, run in zip(rows, [None, *found], strict=True):
+        id, status, *numbers, task = row
+        line = Text.assemble(
+            f"{id:{widths[0]}}  ",
+            (f"{status:{widths[1]}}  ", outcome.COLORS.get(run.status, "yellow") if run else ""),
+            *(f"{cell:>{width}}  " for cell, width in zip(numbers, widths[2:], strict=False)),
+            task,
+            style="" if run else "bold",
+        )
+        if console.is_terminal:
+            line.truncate(console.width, overflow="ellipsis")
+        console.print(line, soft_wrap=True)
+
+
+def _age(seconds: float) -> str:
+    size, unit = next(
+        (pair for pair in [(86_400, "d"), (3_600, "h"), (60, "m")] if seconds >= pair[0]), (1, "s")
+    )
+    return f"{max(seconds, 0) // size:.0f}{unit}"
+
+
+async def show(
+    id: RunId, /, *, full: bool = False, follow: bool = False, json: Json = False, journal: JournalPath = None
+) -> None:
+    """Show a run step by step, with its answer and any calls that wait.
+
+    Args:
+        full: Shorten nothing.
+        follow: Keep showing steps until the run stops.
+    """
+    from treadle.cli.narration import Narrator
+
+    store, console = open_journal(journal), screen.out()
+    run = await find_run(store, id)
+    narrator = Narrator(console, full=full)
+    if not json:
+        screen.tell(f"Run {run.id}", "bold", console)
+    for event in run.events:
+        narrator.tell(event, quietly=json)
+    if follow:
+        async for event in store.follow(run.id, after=len(run.events)):
+            narrator.tell(event, quietly=json)
+        run = await store.get(run.id)
+    if json:
+        events = [msgspec.json.decode(event.to_json()) for event in run.events]
+        screen.write_json(outcome.as_json(run) | {"task": run.task, "events": events})
+        return
+    for call in run.pending:
+        show_call(run, call, None, console)
+    if run.status in ("done", "limit") or run.error:
+        screen.write(f"\n{run.error or run.text}\n\n")
+    for line in outcome.next_steps(run, journal_flags(journal)) if run.status != "running" else ():
+        screen.tell(line, "", console)
+    screen.tell(outcome.summary(run), outcome.COLORS.get(run.status, "yellow"), console)
+
+
+async def cancel(id: RunId, /, *, journal: JournalPath = None) -> None:
+    """Stop a run that is running or paused, in any process. It can still be resumed."""
+    store = open_journal(journal)
+    run = await find_run(store, id)
+    if "temporal" in run.meta:
+        from treadle.cli import fleet
+
+        await fleet.cancel(run, store)
+    elif await store.cancel(run.id):
+        screen.tell(f"Cancelled run {run.id}.", "")
+    else:
+        screen.tell(f"Run {run.id} had ended already.", "")
+
+
+async def delete(id: RunId, /, *more: str, journal: JournalPath = None) -> None:
+    """Remove runs for good.
+
+    Args:
+        more: Further ids.
+    """
+    async with open_journal(journal) as store:
+        for found in dict.fromkeys([await store.find(prefix) for prefix in (id, *more)]):
+            await store.delete(found)
+            screen.tell(f"Deleted run {found}.", "")
+
+
+async def export(id: RunId, /, *, output: Output = None, journal: JournalPath = None) -> None:
+    """Write a run as JSON Lines, for import or replay.
+
+    Args:
+        output: The file to write. By default stdout.
+    """
+    store, data = open_journal(journal), io.BytesIO()
+    await store.export(await store.find(id), data if output in (None, "-") else str(output))
+    if output in (None, "-"):
+        screen.write(data.getvalue().decode() if screen.stdout().isatty() else data.getvalue())
+
+
+async def import_(
+    file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    id: str | None = None,
+    journal: JournalPath = None,
+) -> None:
+    """Add an exported run to the journal, and print its id. Nothing in it is executed.
+
+    Args:
+        file: What export wrote, or - for stdin.
+        id: Another id to give it.
+    """
+    run = await open_journal(journal).import_("/dev/stdin" if str(file) == "-" else file, id=id)
+    screen.write(run.id)
+
+
+async def report(id: RunId, /, *, output: Output = None, journal: JournalPath = None) -> None:
+    """Write a run as one HTML page, with its timeline, costs and every step.
+
+    Args:
+        output: The file to write, or - for stdout. By default run-ID.html.
+    """
+    from treadle.journals.export import save
+    from treadle.observe.report import render
+
+    run = await find_run(open_journal(journal), id)
+    page = render(run).encode()
+    if output == "-":
+        screen.write(page)
+    else:
+        save(path := output or f"run-{re.sub(r'[^A-Za-z0-9_-]', '_', run.id)}.html", page)
+        screen.tell(f"Wrote {path}", "")

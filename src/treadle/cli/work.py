@@ -1,0 +1,175 @@
+"""The commands that drive one run: run, demo, resume and fork."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import treadle
+from treadle.cli import demo as example
+from treadle.cli import inputs, screen
+from treadle.cli.building import build, completed
+from treadle.cli.options import (
+    NO_LIMITS,
+    JournalPath,
+    Json,
+    LimitFlags,
+    RunId,
+    find_run,
+    journal_flags,
+    open_journal,
+)
+from treadle.cli.outcome import conclude
+from treadle.cli.recipe import NO_RECIPE, Recipe, recalled
+from treadle.core.errors import ConfigError
+
+Say = Annotated[str | None, Parameter(allow_leading_hyphen=True, help="A message to add.")]
+Trust = Annotated[bool, Parameter(help="Accept the stored flags of a run that someone else started.")]
+
+
+async def run(
+    task: str | None = None,
+    /,
+    *,
+    recipe: Recipe = NO_RECIPE,
+    limits: LimitFlags = NO_LIMITS,
+    json: Json = False,
+    id: str | None = None,
+    stdin: Annotated[bool | None, Parameter(negative="--no-stdin")] = None,
+    journal: JournalPath = None,
+) -> int:
+    """Work on a task. The steps go to stderr, and the answer to stdout.
+
+    Args:
+        task: What to do. Piped input is added to it.
+        id: The run's id. With one that is known, that run is picked up, so the command is safe to repeat.
+        stdin: Wait for piped input however late it comes, or do not read it.
+    """
+    store, flags, bounds = open_journal(journal), journal_flags(journal), limits.limits()
+    text = await inputs.task_from(task, stdin)
+    recipe = await completed(recipe.anchored())
+    agent = build(recipe, store, steps=limits.steps)
+    return await _drive(
+        agent, recipe, agent.stream(text, id=id, limits=bounds, meta=recipe.meta()), json, flags
+    )
+
+
+async def demo(
+    *,
+    model: Annotated[str, Parameter(alias="-m")] = "local",
+    limits: LimitFlags = NO_LIMITS,
+    json: Json = False,
+    journal: JournalPath = None,
+) -> int:
+    """Watch a model look up a number and add 100 to it. Needs no key.
+
+    Args:
+        model: The model to use.
+    """
+    recipe = await completed(Recipe(model=model, tools=[example.TOOLS]))
+    agent = build(recipe, open_journal(journal))
+    stream = agent.stream(example.TASK, limits=limits.limits(), meta=recipe.meta())
+    return await _drive(agent, recipe, stream, json, journal_flags(journal))
+
+
+async def resume(
+    id: RunId,
+    /,
+    *,
+    approve: Annotated[list[str] | None, Parameter(metavar="CALL")] = None,
+    deny: Annotated[list[str] | None, Parameter(metavar="CALL")] = None,
+    reason: str = "",
+    by: str | None = None,
+    say: Say = None,
+    recipe: Recipe = NO_RECIPE,
+    limits: LimitFlags = NO_LIMITS,
+    json: Json = False,
+    trust: Trust = False,
+    journal: JournalPath = None,
+) -> int:
+    """Go on with a run after a pause, a limit, a failure or a crash.
+
+    It keeps the flags and the folder that it was started with. Limits are totals.
+
+    Args:
+        approve: The id of a call to allow. May be repeated.
+        deny: The id of a call to refuse. May be repeated.
+        reason: Why, for the model to read with each denial.
+        by: Who decided. By default your user name.
+    """
+    from treadle.cli.driver import user
+
+    if reason and not deny:
+        raise ConfigError("--reason goes with --deny. To tell the model something else, use --say.")
+    store, flags = open_journal(journal), journal_flags(journal)
+    found = await find_run(store, id)
+    wishes: dict[str, Any] = {
+        "approve": approve or [],
+        "deny": dict.fromkeys(deny or [], reason),
+        "by": by or user(),
+        "say": say,
+        "limits": limits.limits(),
+    }
+    if "temporal" in found.meta:
+        from treadle.cli import fleet
+
+        if given := list(recipe.given()):
+            raise ConfigError(f"Workers drive run {found.id} with their own agent. Leave out --{given[0]}.")
+        return conclude(await fleet.hand_over(found, store, **wishes), json=json, flags=flags)
+    if found.status == "done" and not (approve or deny or say):
+        screen.tell("This run is done. To go on with it, add --say.")
+        return conclude(found, json=json)
+    changes = recipe.anchored()
+    recipe = await completed(recalled(found, changes, trust=trust))
+    agent = build(recipe, store, steps=limits.steps)
+    flags += [*changes.flags(), *["--trust"] * trust]
+    return await _drive(agent, recipe, agent.stream_resume(found.id, **wishes), json, flags, found.events)
+
+
+async def fork(
+    id: RunId,
+    /,
+    *,
+    step: int,
+    say: Say = None,
+    recipe: Recipe = NO_RECIPE,
+    limits: LimitFlags = NO_LIMITS,
+    json: Json = False,
+    trust: Trust = False,
+    journal: JournalPath = None,
+) -> int:
+    """Go on from a step in a copy of a run, with another message, model or instructions.
+
+    The original stays as it was. Files that its tools changed are not put back.
+
+    Args:
+        step: The last step to keep. 0 keeps only the task.
+    """
+    from treadle.core.openings import through_step
+
+    store, flags = open_journal(journal), journal_flags(journal)
+    found = await find_run(store, id)
+    kept = through_step(found.id, found.events, step)
+    recipe = await completed(recalled(found, recipe.anchored(), trust=trust))
+    agent = build(recipe, store, steps=limits.steps)
+    meta = {key: value for key, value in found.meta.items() if key != "temporal"} | recipe.meta()
+    stream = treadle.Stream[Any](agent._forker(found, step, say=say, meta=meta, limits=limits.limits()))
+    return await _drive(agent, recipe, stream, json, flags, kept)
+
+
+async def _drive(
+    agent: treadle.Agent[Any],
+    recipe: Recipe,
+    stream: treadle.Stream[Any],
+    json: bool,
+    flags: Sequence[str],
+    earlier: Sequence[treadle.Event] = (),
+) -> int:
+    from treadle.cli.driver import Driver
+
+    screen.stdout()
+    async with Driver(agent, recipe) as driver:
+        run = await driver.drive(stream, earlier)
+    return conclude(run, json=json, flags=flags)

@@ -1,0 +1,124 @@
+"""The real command, in a process of its own, talking to a scripted Chat Completions server."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.providers.server import Answer
+
+MODEL = "openai-chat:gpt-4o"
+KEY = "sk-test-0123456789abcdef"
+TOOLS = '''
+def lookup(name: str) -> int:
+    """Look up the number for a name."""
+    return {"London": 9, "Paris": 11}[name]
+
+
+def calc(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+'''
+
+
+def call(name, /, **arguments):
+    return {"name": name, "arguments": json.dumps(arguments)}
+
+
+def reply(*parts, end="close"):
+    """A streamed reply of text and calls. The calls of the nth request have the ids call_n, call_nb, ..."""
+
+    def answer(seen):
+        turn = 1 + sum(message["role"] == "assistant" for message in seen.body["messages"])
+        calls = [part for part in parts if isinstance(part, dict)]
+        deltas = [{"content": part} for part in parts if isinstance(part, str)]
+        for index, each in enumerate(calls):
+            id = f"call_{turn}{' bcdef'[index]}".strip()
+            deltas.append({"tool_calls": [{"index": index, "id": id, "type": "function", "function": each}]})
+        events = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+        if end == "close":
+            finish = {"index": 0, "delta": {}, "finish_reason": "tool_calls" if calls else "stop"}
+            usage = {"prompt_tokens": len(seen.data) // 4, "completion_tokens": len(str(parts)) // 4}
+            events += [{"choices": [finish], "usage": usage}, "[DONE]"]
+        return Answer(events=events, end=end)
+
+    return answer
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+class Cli:
+    """A user with a home and a project folder of their own, and no key but the scripted server's."""
+
+    def __init__(self, root: Path, server):
+        self.server, self.home, self.folder = server, root / "home", root / "project"
+        self.home.mkdir()
+        self.folder.mkdir()
+        self.env = {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(self.home),
+            "LANG": "C.UTF-8",
+            "TERM": "xterm-256color",
+            "HF_HUB_OFFLINE": "1",
+            "OPENAI_BASE_URL": server.url,
+            "OPENAI_API_KEY": KEY,
+            "TREADLE_MODEL": MODEL,
+        }
+
+    def script(self, *turns):
+        """Each turn is text, a call, a list of these, or the server's own kind of answer."""
+        parts = [[turn] if isinstance(turn, str | dict) else turn for turn in turns]
+        self.server.script(*(reply(*each) if isinstance(each, list) else each for each in parts))
+
+    def write(self, name, content):
+        (path := self.folder / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def start(self, *words, env=(), **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [sys.executable, "-Pm", "treadle", *map(str, words)],
+            env={name: value for name, value in (self.env | dict(env)).items() if value is not None},
+            **{"cwd": self.folder, "encoding": "utf-8", "start_new_session": True, **pipes, **options},
+        )
+
+    def __call__(self, *words, code=0, input=None, **options):
+        piped = {} if input is None else {"stdin": subprocess.PIPE}
+        return self.finish(self.start(*words, **piped, **options), code, input)
+
+    def finish(self, process, code=0, input=None):
+        try:
+            stdout, stderr = process.communicate(input, timeout=120)
+        finally:
+            process.kill()
+        assert process.returncode == code, stderr
+        assert "Traceback" not in (stderr or ""), stderr
+        return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+    def json(self, *words, **options):
+        return json.loads(self(*words, "--json", **options).stdout)
+
+    @property
+    def sent(self):
+        """The last request."""
+        return self.server.requests[-1].body
+
+    @property
+    def offered(self):
+        return {tool["function"]["name"] for tool in self.sent["tools"]}
+
+
+def suggested(done, start="To "):
+    """The words of the command that was suggested."""
+    return shlex.split(re.search(rf"{start}.*: treadle (.*)", done.stderr)[1])
