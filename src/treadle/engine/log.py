@@ -38,6 +38,7 @@ class Log:
         self.recorded = False
         self._lease = lease
         self._stored = len(lease.events if lease else events)
+        self._due: asyncio.Handle | None = None
         self._writer: asyncio.Task[None] | None = None
         self._watchers = [watcher for observer in observers if (watcher := observer(id, self.tree))]
 
@@ -54,24 +55,47 @@ class Log:
         if self._lease is None:
             if self.listener:
                 self.listener(event)
-        elif self._writer is None:
-            self._writer = asyncio.ensure_future(self._write(self._lease))
-            self._writer.add_done_callback(lambda task: task.cancelled() or task.exception())
+        elif self._due is None:
+            self._due = asyncio.get_running_loop().call_soon(self._flush)
         return event
+
+    def abandon(self, error: str) -> None:
+        """Tell the watchers that the run is over for this process, where the log cannot say so."""
+        for watcher in self._watchers:
+            watcher(Ended("failed", error=error))
 
     async def commit(self) -> None:
         """Wait until all events so far are stored. After one failure it always raises."""
+        self._flush()
         if self._writer:
             await asyncio.shield(self._writer)
 
+    def _flush(self) -> None:
+        if self._due and self._lease:
+            self._due.cancel()
+            self._due = None
+            if self._writer or not (batch := self.tree.events[self._stored :]):
+                return
+            if not _durable(batch) and self._lease.append_now(batch, self._standing()):
+                return self._announce(batch)
+            self._writer = asyncio.ensure_future(self._write(self._lease))
+            self._writer.add_done_callback(lambda task: task.cancelled() or task.exception())
+
     async def _write(self, lease: Lease) -> None:
-        tree = self.tree
-        while batch := tree.events[self._stored :]:
-            standing = Standing(tree.status, tree.root.ended.reason if tree.root.ended else None, tree.usage)
-            await lease.append(
-                batch, standing, durable=any(isinstance(each, CallStarted | Ended) for each in batch)
-            )
-            self._stored += len(batch)
-            for event in batch if self.listener else ():
-                self.listener(event)  # type: ignore[misc]
+        while batch := self.tree.events[self._stored :]:
+            await lease.append(batch, self._standing(), durable=_durable(batch))
+            self._announce(batch)
         self._writer = None
+
+    def _standing(self) -> Standing:
+        tree = self.tree
+        return Standing(tree.status, tree.root.ended.reason if tree.root.ended else None, tree.usage)
+
+    def _announce(self, stored: Sequence[Stored]) -> None:
+        self._stored += len(stored)
+        for event in stored if self.listener else ():
+            self.listener(event)  # type: ignore[misc]
+
+
+def _durable(batch: Sequence[Stored]) -> bool:
+    return any(isinstance(each, CallStarted | Ended) for each in batch)

@@ -98,6 +98,8 @@ class Runner:
             raise RunFailed(cause, run) from error
         finally:
             self._task = None
+            if log.recorded and not lane.state.ended:
+                log.abandon("The run was left without an ending in its journal.")
             await log.commit()
 
     async def _take_up(self, lane: Lane, events: Sequence[Stored]) -> None:
