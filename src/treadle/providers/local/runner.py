@@ -1,5 +1,6 @@
 """A model in memory, on mistral.rs. Everything here blocks, so it runs on a thread."""
 
+import atexit
 import ctypes
 import json
 import os
@@ -20,6 +21,8 @@ from treadle.runtime.extras import extra
 
 TURN_TOKENS = 12
 """What a chat template is assumed to add to each turn, at most."""
+EXIT_SECONDS = 2
+"""How long an exit waits for the token being written. Reading a prompt can take far longer."""
 
 _loading = threading.Lock()
 _runners: dict[str, "Runner"] = {}
@@ -92,6 +95,8 @@ class Runner:
         quantise = _quick_at_8_bits()
         dtype = mistralrs.ModelDType.Auto if quantise else mistralrs.ModelDType.F16
         try:
+            # Read first, since the runtime answers a broken one with a Rust backtrace.
+            _, tokenizer, _ = (json.loads((folder / name).read_bytes()) for name in weights.SETTINGS)
             with _interruptible():
                 self._runner = mistralrs.Runner(
                     which=mistralrs.Which.Plain(model_id=str(folder), dtype=dtype),  # type: ignore[arg-type]
@@ -99,20 +104,27 @@ class Runner:
                     token_source="none",
                     prefix_cache_n=4,  # Each entry holds the attention state of a whole conversation.
                 )
-            added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", ())
         except BaseException as error:  # A Rust panic is no Exception.
             raise ConfigError(
                 f"Could not load {source}: {_first_line(error)}. "
                 "It must be a whole copy of a chat model that mistral.rs supports."
             ) from error
         self.window = self._runner.max_sequence_length() or 4096
-        controls = [re.escape(token["content"]) for token in added if token.get("special")]
+        controls = [
+            re.escape(each["content"]) for each in tokenizer.get("added_tokens", ()) if each["special"]
+        ]
         self._controls = re.compile("|".join(controls) or "(?!)")
         # SmolLM3 would otherwise think at length, and put today's date before the instructions.
         template = folder / "chat_template.jinja"
         overrides = template.is_file() and b"/system_override" in template.read_bytes()
         self._switches = "/no_think /system_override\n" if overrides else ""
-        self._lock = threading.Lock()
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        atexit.register(self._halt)
+
+    def _halt(self) -> None:
+        """A thread that comes back from the runtime while Python shuts down aborts the process."""
+        self._stop.set()
+        self._lock.acquire(timeout=EXIT_SECONDS)
 
     def write(
         self,
@@ -133,6 +145,7 @@ class Runner:
             messages[0]["content"] = self._switches + messages[0]["content"]
         text, usage, cut = "", Usage(), True
         with self._lock, _model_errors():
+            self._stop = stop
             if stop.is_set():
                 return text, usage, cut
             request = mistralrs.ChatCompletionRequest(
@@ -150,6 +163,10 @@ class Runner:
                 if stop.is_set():
                     break
                 text += chunk.choices[0].delta.content or ""
+                if grammar and text.startswith("{"):
+                    # If the runtime cannot tell which token ends a turn, it writes a stray one here.
+                    with suppress(ValueError, RecursionError):
+                        text = text[: json.JSONDecoder().raw_decode(text)[1]]
                 on_text(text)
                 cut = chunk.choices[0].finish_reason != "stop"
                 if spent := chunk.usage:

@@ -10,6 +10,7 @@ from typing import Any
 from treadle.core.errors import ConfigError, ModelError
 from treadle.runtime.extras import extra
 
+SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
 GB = 1e9
 MEMORY_PER_BYTE = 2
 """Memory for each byte of weights while they load, as measured on the default model."""
@@ -36,12 +37,16 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def _amount(count: float) -> str:
+    return f"{count / GB:.1f} GB" if count >= GB else f"{count / 1e6:.0f} MB"
+
+
 def _missing(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
     weights = ["model.safetensors"]
     with suppress(OSError, ValueError, KeyError):
         weights = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    return [name for name in ("config.json", "tokenizer.json", *weights) if not (folder / name).is_file()]
+    return [name for name in (*SETTINGS, *weights) if not (folder / name).is_file()]
 
 
 def _require(folder: Path, source: str) -> None:
@@ -70,6 +75,9 @@ def _download(source: str) -> Path:
     from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 
     try:
+        HfApi().model_info(
+            source, timeout=30
+        )  # Offline this fails at once, where the listing retries noisily.
         files: dict[str, int] = {
             entry.path: getattr(entry, "size", 0)
             for entry in HfApi().list_repo_tree(source)
@@ -82,11 +90,11 @@ def _download(source: str) -> Path:
         cache = Path(constants.HF_HUB_CACHE)
         _require_disk(source, needed, cache)
         _warn_of_memory(source, weights)
-        say(f"Downloading {source} ({needed / GB:.1f} GB) to {cache}. This happens once.")
+        say(f"Downloading {source} ({_amount(needed)}) to {cache}. This happens once.")
         # One by one, since the hub's own thread pool would keep the process alive after Ctrl-C. Weights come
         # last, so a folder that has them has everything.
         for name in sorted(files, key=lambda name: name.endswith(".safetensors")):
-            path = hf_hub_download(source, name, tqdm_class=_progress(name.endswith(".safetensors")))
+            path = hf_hub_download(source, name, tqdm_class=_progress(name))
     except ConfigError:
         raise
     except Exception as error:
@@ -95,14 +103,15 @@ def _download(source: str) -> Path:
     return Path(path).parent
 
 
-def _progress(shown: bool) -> Any:
+def _progress(name: str) -> Any:
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
     class Progress(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             # The hub would show nothing in a log, where a silent download looks like a hang.
             seconds = 0.2 if sys.stderr.isatty() else 10
-            super().__init__(*args, **options | {"disable": not shown, "mininterval": seconds})
+            options |= {"desc": name, "disable": not name.endswith(".safetensors"), "mininterval": seconds}
+            super().__init__(*args, **options)
 
     return Progress
 
@@ -127,7 +136,7 @@ def _require_disk(source: str, needed: int, cache: Path) -> None:
     free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
     if free < needed:
         raise ConfigError(
-            f"{source} needs {needed / GB:.1f} GB of disk, and {cache} has {free / GB:.1f} GB free. "
+            f"{source} needs {_amount(needed)} of disk, and {cache} has {_amount(free)} free. "
             "Make room, or set HF_HOME to a folder on another disk."
         )
 
@@ -141,6 +150,6 @@ def _warn_of_memory(source: str, weights: int) -> None:
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     if free < (needed := weights * MEMORY_PER_BYTE):
         say(
-            f"Warning: {source} needs about {needed / GB:.1f} GB of memory, and {free / GB:.1f} GB is free. "
+            f"Warning: {source} needs about {_amount(needed)} of memory, and {_amount(free)} is free. "
             "Close other programs, or choose a smaller model with local:<hub id>."
         )
