@@ -199,6 +199,9 @@ class Lease(Protocol):
         another owner by now, and `JournalError` if the events could not be stored.
         """
 
+    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
+        """`append`, not durable, if that needs no waiting. Never raises: after False, call `append`."""
+
     async def release(self) -> None:
         """Give the run up. Never raises."""
 

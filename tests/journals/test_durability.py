@@ -10,10 +10,10 @@ from contextlib import closing
 
 import msgspec
 import pytest
-from treadle.testing import Script, call
 
 from tests.journals.logs import ROOT, ask, freeze, nobody_owns, process, until
 from treadle import Agent, Journal, JournalError, Limits, tool
+from treadle.testing import Script, call
 
 WORKER = """
 import resource, sys

@@ -76,9 +76,10 @@ async def test_only_a_durable_append_waits_for_the_disk(path):
 async def test_a_deleted_run_leaves_no_trace(path):
     journal = Journal(path)
     await store(journal, task="a secret " * 2_000)
-    assert b"a secret" in path.read_bytes()
+    traces = [b"a secret", *(packed for (packed,) in sql(path, "SELECT events FROM treadle_batches"))]
+    assert all(trace in path.read_bytes() for trace in traces)
     await journal.delete("run")
-    assert b"a secret" not in path.read_bytes()
+    assert not any(trace in path.read_bytes() for trace in traces)
 
 
 @pytest.mark.parametrize("data", [b"x", b"My notes.\n" * 500, bytes(8192), b"SQLite format 3\0"])
@@ -110,7 +111,8 @@ async def test_a_changed_byte_is_noticed_and_spoils_only_its_run(path):
     journal = Journal(path)
     await store(journal, "run", task="Pay 100 dollars.")
     await store(journal, "other")
-    path.write_bytes(path.read_bytes().replace(b"Pay 100", b"Pay 900"))
+    [(packed,), *_] = sql(path, "SELECT events FROM treadle_batches")
+    path.write_bytes(path.read_bytes().replace(packed, packed[:50] + bytes([packed[50] ^ 1]) + packed[51:]))
     await refused(path, "damaged.*checksum")
     assert (await journal.get("other")).status == "done"
     await journal.delete("run")

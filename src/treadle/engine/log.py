@@ -75,7 +75,7 @@ class Log:
             self._due.cancel()
             self._due = None
             if self._writer or not (batch := self.tree.events[self._stored :]):
-                return
+                return None
             if not _durable(batch) and self._lease.append_now(batch, self._standing()):
                 return self._announce(batch)
             self._writer = asyncio.ensure_future(self._write(self._lease))

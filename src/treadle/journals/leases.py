@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -29,6 +30,9 @@ POLL_SECONDS = 0.4
 
 RELEASE_SECONDS = 5.0
 """How long a run that has ended waits for its lease to go. After that, the lease expires by itself."""
+
+SMALL_BYTES = 2**16
+"""Up to this size, a write that waits for nothing may be done on the event loop."""
 
 _log = logging.getLogger("treadle")
 
@@ -116,22 +120,36 @@ class Lease:
         self.granted = True
         self.keeper.start()
 
+    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
+        def store(tables: Tables) -> bool:
+            if small := len((batch := self._batch(events, standing)).data) <= SMALL_BYTES:
+                self._store(batch, tables)
+            return small
+
+        with suppress(TreadleError):  # `append` meets it again, and raises it.
+            if self.keeper.at_once(store):
+                self._appended += events
+                return True
+        return False
+
     async def append(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> None:
-        pending = []
-        if standing.status == "paused":
-            pending = list(Run(self.id, [*self.events, *self._appended, *events]).pending)
-        batch = Batch(events, Position(standing.status, standing.reason, standing.usage, pending))
-
-        def store(tables: Tables) -> None:
-            self._fence(tables)
-            tables.append(self.id, batch)
-
+        batch = self._batch(events, standing)
         began = time.time()  # Not the monotonic clock, which stands still while a machine sleeps.
-        await self.keeper.run(store, "durable" if durable else "write")
+        await self.keeper.run(partial(self._store, batch), "durable" if durable else "write")
         self._appended += events
         if time.time() - began > self.keeper.seconds / 2:
             # A process that froze just after its commit must learn of a new owner before it starts a tool.
             await self.keeper.run(self._fence, "write")
+
+    def _batch(self, events: Sequence[Stored], standing: Standing) -> Batch:
+        pending = []
+        if standing.status == "paused":
+            pending = list(Run(self.id, [*self.events, *self._appended, *events]).pending)
+        return Batch(events, Position(standing.status, standing.reason, standing.usage, pending))
+
+    def _store(self, batch: Batch, tables: Tables) -> None:
+        self._fence(tables)
+        tables.append(self.id, batch)
 
     def _fence(self, tables: Tables) -> None:
         if not tables.renew(self.epoch, self.keeper.seconds):
@@ -183,6 +201,9 @@ class Keeper:
 
     async def run(self, work: Callable[[Tables], T], mode: Mode) -> T:
         return await self.database.wait(self.submit(work, mode))
+
+    def at_once(self, work: Callable[[Tables], T]) -> T | None:
+        return self.database.at_once(lambda connection: work(Tables(self.database, connection)))
 
     def start(self) -> None:
         with _lock:

@@ -21,7 +21,6 @@ _TABLES = (
     """CREATE TABLE treadle_batches (
     run bigint NOT NULL,
     seq bigint NOT NULL,
-    crc bigint NOT NULL,
     events {bytes} NOT NULL,
     PRIMARY KEY (run, seq))""",
     """CREATE TABLE treadle_leases (

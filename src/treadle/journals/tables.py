@@ -21,6 +21,7 @@ from treadle.runtime.databases import Connection, Database
 T = TypeVar("T")
 
 TASK_CHARACTERS = 500
+_GZIP = 16
 
 
 class RunSummary(Struct, frozen=True):
@@ -76,9 +77,14 @@ class Batch:
         except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise JournalError(f"An event cannot be stored: {error}. Record plain JSON values.") from None
         self.first, self.seq, self.status = events[0], events[-1].seq, position.status
-        self.crc = zlib.crc32(self.data)
         if any(event.seq != seq for seq, event in enumerate(events, self.first.seq)):
             raise JournalError(f"The events from {self.first.seq} to {self.seq} are not numbered in order.")
+
+    def packed(self) -> bytes:
+        """The events as gzip, which brings a checksum. Full-size buffers would take most of the time."""
+        bits = min(max(len(self.data).bit_length(), 9), 15)
+        packer = zlib.compressobj(int(len(self.data) > 200), wbits=_GZIP + bits, memLevel=bits - 7)
+        return packer.compress(self.data) + packer.flush()
 
 
 class Tables:
@@ -112,10 +118,13 @@ class Tables:
         if not run:
             return []
         events: list[Stored] = []
-        batches = "SELECT crc, events FROM treadle_batches WHERE run = ? AND seq > ? ORDER BY seq"
-        for crc, data in self._do(batches, run[0], after).fetchall():
-            if not isinstance(data, bytes) or zlib.crc32(data) != crc:
-                raise self._damaged(id, f"what follows event {after + len(events)} fails its checksum")
+        batches = "SELECT events FROM treadle_batches WHERE run = ? AND seq > ? ORDER BY seq"
+        for (packed,) in self._do(batches, run[0], after).fetchall():
+            try:
+                data = zlib.decompress(packed, _GZIP + 15)
+            except (TypeError, zlib.error):
+                how = f"what follows event {after + len(events)} fails its checksum"
+                raise self._damaged(id, how) from None
             events += (event for event in self._decode(_events, data, id) if event.seq > after)
         whole = all(event.seq == seq for seq, event in enumerate(events, after + 1))
         if not whole or not isinstance(run[1], int) or after + len(events) != max(after, run[1]):
@@ -135,16 +144,17 @@ class Tables:
                 *(batch.seq, batch.status, batch.standing),
             )
         else:
-            moved = self._do(
-                "UPDATE treadle_runs SET updated = {now}, seq = ?, status = ?, standing = ?"
-                " WHERE id = ? AND seq = ?",
-                *(batch.seq, batch.status, batch.standing, id, batch.first.seq - 1),
-            )
+            sql = "UPDATE treadle_runs SET updated = {now}, seq = ?, standing = ?%s WHERE id = ? AND seq = ?"
+            values = batch.seq, batch.standing
+            place = id, batch.first.seq - 1
+            # Setting the status rewrites its index, even if it stays the same.
+            moved = self._do(sql % "" + " AND status = ?", *values, *place, batch.status)
+            if not moved.rowcount:
+                moved = self._do(sql % ", status = ?", *values, batch.status, *place)
         if moved.rowcount:
             self._do(
-                "INSERT INTO treadle_batches"
-                " VALUES ((SELECT number FROM treadle_runs WHERE id = ?), ?, ?, ?)",
-                *(id, batch.seq, batch.crc, batch.data),
+                "INSERT INTO treadle_batches VALUES ((SELECT number FROM treadle_runs WHERE id = ?), ?, ?)",
+                *(id, batch.seq, batch.packed()),
             )
         elif self.read(id, batch.first.seq - 1) != _events.decode(batch.data):
             raise JournalError(
@@ -212,8 +222,10 @@ class Tables:
 
     def renew(self, epoch: int, seconds: float) -> bool:
         """Whether the lease still stands. If so, it cannot be taken until this transaction ends."""
-        renewed = self._do("UPDATE treadle_leases SET expires = {now} + ? WHERE epoch = ?", seconds, epoch)
-        return bool(renewed.rowcount)
+        sql = "SELECT expires - {now} FROM treadle_leases WHERE epoch = ? {locked}"
+        if (row := self._do(sql, epoch).fetchone()) and row[0] < 0.7 * seconds:
+            self.renew_all([epoch], seconds)
+        return bool(row)
 
     def renew_all(self, epochs: list[int], seconds: float) -> None:
         sql = "UPDATE treadle_leases SET expires = {now} + ? WHERE epoch IN {listed}"

@@ -123,6 +123,9 @@ class _Loan:
             self._stored += events
         return stored
 
+    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
+        return False
+
     async def release(self) -> None:
         return None
 

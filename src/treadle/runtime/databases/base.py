@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from treadle.core.errors import TreadleError
 from treadle.runtime.databases.crews import Crew
+from treadle.runtime.slots import wake
 
 T = TypeVar("T")
 
@@ -87,7 +88,14 @@ class Database(ABC):
 
     async def wait(self, future: Future[T]) -> T:
         """The outcome of `submit`."""
-        return await asyncio.wrap_future(future)
+        done = asyncio.get_running_loop().create_future()  # Half the cost of `asyncio.wrap_future`.
+        future.add_done_callback(lambda _: wake(done))
+        await done
+        return future.result()
+
+    def at_once(self, work: Callable[[Connection], T]) -> T | None:
+        """A short `"write"` on this thread, if that needs no waiting. If None, `run` it instead."""
+        return None
 
     def disconnect(self) -> list[Future[None]]:
         """Start to close every connection, once the work so far is done. Later work opens new ones."""

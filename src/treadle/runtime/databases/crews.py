@@ -24,6 +24,11 @@ class Crew(Generic[Job]):
         self._threads: set[Future[None]] = set()
         self._unfinished = 0
 
+    @property
+    def waiting(self) -> bool:
+        """Whether a thread has done its work and waits for more."""
+        return bool(self._threads) and not self._unfinished
+
     def put(self, job: Job) -> None:
         with self._lock:
             self._unfinished += 1

@@ -5,20 +5,27 @@ from __future__ import annotations
 import os
 import sqlite3
 import threading
-from concurrent.futures import wait
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from weakref import WeakSet
 
 from treadle.core.errors import TreadleError
-from treadle.runtime.databases.base import PATIENCE, Connection, Database, Job, Mode, Schema, files_lock
+from treadle.runtime.databases.base import PATIENCE, Connection, Database, Job, Mode, Schema, T, files_lock
 from treadle.runtime.databases.crews import Crew
 
 _UNWRITABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
+_DIRECT = "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = ON"
+
 _instances: WeakSet[SQLite] = WeakSet()
 _forking = threading.RLock()
 _paused = ExitStack()
+
+
+class _Connection(sqlite3.Connection):
+    durable: bool | None = None
 
 
 class SQLite(Database):
@@ -29,6 +36,7 @@ class SQLite(Database):
     def __init__(self, path: Path, schema: Schema) -> None:
         super().__init__(str(path), schema)
         self.path = path
+        self._direct: list[Connection] = []  # The connection of `at_once`, while there is one.
         with _forking:
             _instances.add(self)
 
@@ -39,6 +47,28 @@ class SQLite(Database):
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return False
+
+    def at_once(self, work: Callable[[Connection], T]) -> T | None:
+        # Waking a thread costs more than the write. Locks, fsync and checkpoints stay with the writer.
+        with self._lock:
+            if not (self._users and self._crews[1].waiting):
+                return None
+            try:
+                if not self._direct:
+                    fresh = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
+                    self._direct.append(fresh.executescript(_DIRECT).connection)
+                with self._direct[0] as connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    return work(connection)
+            except sqlite3.Error as error:
+                if _code(error) != sqlite3.SQLITE_BUSY:
+                    self._drop(self._direct)
+                return None
+
+    def disconnect(self) -> list[Future[None]]:
+        with self._lock:
+            self._drop(self._direct)
+            return super().disconnect()
 
     def _new_crews(self) -> tuple[Crew[Job], Crew[Job]]:
         return Crew(self._serve, 2), Crew(self._serve, 1, batch=256)
@@ -51,7 +81,7 @@ class SQLite(Database):
             target.touch(0o600, exist_ok=False)
         if not self.path.is_file() or self.path.stat().st_size == 1:  # SQLite takes one byte for none.
             raise self._foreign()
-        return sqlite3.connect(self.path, timeout=1.0, isolation_level=None)
+        return sqlite3.connect(self.path, timeout=1.0, isolation_level=None, factory=_Connection)
 
     def _prepare(self, connection: Connection) -> None:
         connection.execute("PRAGMA fullfsync = ON")
@@ -82,7 +112,9 @@ class SQLite(Database):
         return False
 
     def _begin(self, connection: Connection, modes: set[Mode]) -> None:
-        connection.execute(f"PRAGMA synchronous = {'FULL' if 'durable' in modes else 'NORMAL'}")
+        if connection.durable != (durable := "durable" in modes):
+            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            connection.durable = durable
         connection.execute("BEGIN" if "read" in modes else "BEGIN IMMEDIATE")
 
     def _patience(self, error: Exception, connected: bool) -> float:
