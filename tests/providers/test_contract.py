@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from tests.providers.protocols import CHAT, KEY, PROTOCOLS
+from tests.providers.protocols import ANTHROPIC, CHAT, KEY, PROTOCOLS
 from tests.providers.server import Answer
 from treadle.core.errors import ModelError
 from treadle.core.events import ReasoningDelta, TextDelta
@@ -226,11 +226,13 @@ async def test_each_request_begins_with_the_bytes_of_the_last(protocol, server):
     assert before == after
 
 
-async def test_measure_is_the_bytes_sent_with_a_fixed_figure_for_an_image(protocol, server):
+async def test_measure_is_the_bytes_sent_and_the_hidden_prompt_with_a_fixed_figure_for_an_image(
+    protocol, server
+):
     server.script(protocol.reply("ok"))
     model = protocol.load(server)
     await model.reply(ASK, lambda delta: None)
-    assert model.measure(ASK) == len(server.requests[0].data)
+    assert model.measure(ASK) == len(server.requests[0].data) + (804 if protocol is ANTHROPIC else 0)
     pictured = ASK.replace(messages=[User(TASK.text, [PICTURE])])
     assert IMAGE_TOKENS < model.measure(pictured) - model.measure(ASK) < IMAGE_TOKENS + 200
 

@@ -38,6 +38,7 @@ def test_heavy_imports_wait_until_they_are_needed():
         ("openai:m", {"concurrency": 0}, "concurrency"),
         ("openai:m", {"context_window": "8k"}, "context_window"),
         ("openai:m", {"max_tokens": 0}, "max_tokens"),
+        ("openai-chat:m", {"n": 3}, "never read"),
         ("openai:m", {"timeout": -1}, "timeout"),
         ("openai:m", {"retries": -1}, "retries"),
         ("openai:m", {"temperature": object()}, "JSON"),

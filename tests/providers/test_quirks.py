@@ -114,7 +114,7 @@ async def test_mistral_gets_nine_character_ids_and_no_user_after_a_result(ask):
 
 async def test_deepseek_gets_reasoning_on_every_turn_and_is_never_forced(ask):
     _, body = await ask("deepseek:m", CHAT.reply("ok"), FOREIGN.replace(tool_choice="required"))
-    assert (body["messages"][1]["reasoning_content"], "tool_choice" in body) == ("", False)
+    assert (body["messages"][1]["reasoning_content"], "tool_choice" in body) == (" ", False)
 
 
 async def test_a_tools_images_follow_all_the_results_in_chat(ask):
@@ -314,3 +314,58 @@ async def test_a_connection_to_llama_server_is_not_used_again_after_a_stream(ser
         for _ in range(2):
             await model.reply(ASK, [].append)
     assert server.connections == 2
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "asked", "sent"),
+    [
+        (RESPONSES, "openai:gpt-5", 5, 16),
+        (CHAT, "openai-chat:gpt-4-turbo", 8192, 4096),
+        (ANTHROPIC, "anthropic:claude-3-haiku-20240307", 8192, 4096),
+        (ANTHROPIC, "anthropic:claude-3-5-haiku-latest", 8192, 8192),
+    ],
+)
+async def test_the_output_limit_is_one_that_the_model_takes(ask, protocol, name, asked, sent):
+    _, body = await ask(name, protocol.reply("ok"), ASK.replace(max_tokens=asked))
+    assert protocol.limit(body) == load_model(name, max_tokens=asked).max_tokens == sent
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "budget"),
+    [("flash", 9000, 8000), ("flash", 3000, 1500), ("pro", 100, 128), ("flash-lite", 600, 512)],
+)
+async def test_geminis_thinking_leaves_room_for_the_answer(ask, name, limit, budget):
+    request, config = ASK.replace(max_tokens=limit), {"thinking_budget": 8000}
+    _, body = await ask(f"gemini:gemini-2.5-{name}", GEMINI.reply("ok"), request, thinking_config=config)
+    assert body["generationConfig"] == {
+        "thinkingConfig": {"thinkingBudget": budget},
+        "maxOutputTokens": limit,
+    }
+
+
+async def test_claudes_thinking_gives_way_behind_a_router_too(ask):
+    name, answer = "openrouter:anthropic/claude-sonnet-4.5", CHAT.reply("ok")
+    for request, reasoning in [
+        (ASK, {"max_tokens": 8000}),
+        (ASK.replace(max_tokens=4000), {"max_tokens": 2000}),
+        (ASK.replace(max_tokens=1000), None),
+        (FOREIGN, None),
+    ]:
+        _, body = await ask(name, answer, request, reasoning={"max_tokens": 8000})
+        assert body.get("reasoning") == reasoning
+
+
+async def test_chat_stands_in_for_missing_reasoning_only_where_a_server_demands_it(ask):
+    async def turn(name):
+        return (await ask(name, CHAT.reply("ok"), FOREIGN))[1]["messages"][1]
+
+    assert (await turn("openai-chat:kimi-k2.5"))["reasoning_content"] == " "
+    [call] = (await turn("openai-chat:gemini-3-flash-preview"))["tool_calls"]
+    assert call["extra_content"] == {"google": {"thought_signature": "skip_thought_signature_validator"}}
+    assert (await turn("groq:moonshotai/kimi-k2")).keys() == {"role", "content", "tool_calls"}
+
+
+def test_a_picture_counts_for_more_where_it_is_billed_so():
+    request = Request([User("Look", [Image(url="https://example.com/a.png")])])
+    assert load_model("openai:gpt-4o-mini").measure(request) > 48_169
+    assert load_model("openai:gpt-4o").measure(request) < 6_000

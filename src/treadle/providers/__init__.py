@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
@@ -82,6 +81,8 @@ def default_model() -> tuple[str, str] | None:
 
 
 def _unknown(string: str, prefix: str) -> str:
+    from difflib import get_close_matches
+
     prefixes = [*SERVICES, "litellm", "local"]
     guess = get_close_matches(prefix.lower().partition("/")[0], prefixes, 1, 0.75)
     hint = f" Did you mean {guess[0]}:?" if guess else ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,12 @@ from treadle.core.messages import Assistant, Image, Message, Request, StopReason
 from treadle.core.text import clean
 from treadle.core.usage import Usage
 from treadle.providers import schemas
+from treadle.providers.bounds import LEAST_THINKING, claude_version, thinking_within
 from treadle.providers.dialect import EMPTY, THINKING_TOKENS, Dialect, call_name, inline, said
 from treadle.providers.reader import Json, Reader, count, decode
 from treadle.providers.settings import Settings, merge
 
 DEFAULT_MAX_TOKENS = 16_384
-_LEAST_THINKING = 1024
 _STOPS: dict[str, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -27,9 +26,7 @@ _STOPS: dict[str, StopReason] = {
 class AnthropicReader(Reader):
     def __init__(self, dialect: Dialect, live: bool) -> None:
         super().__init__(dialect, live)
-        self._blocks: dict[
-            int, tuple[Json, dict[str, list[str]]]
-        ] = {}  # Each block, and its deltas by field.
+        self._blocks: dict[int, tuple[Json, dict[str, list[str]]]] = {}  # Each with its deltas by field.
         self._usage: Json = {}
         self._reason: str | None = None
 
@@ -99,8 +96,7 @@ class Anthropic(Dialect):
 
     def __init__(self, name: str, service: str, settings: Settings) -> None:
         super().__init__(name, service, settings)
-        found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)
-        self._version = (int(found[1]), int(found[2] or 0)) if found else (99, 0)
+        self._version = claude_version(self.model)
         self._mark = self.fields.pop("cache_control", {"type": "ephemeral"})
         if "stop" in self.fields:
             self.fields["stop_sequences"] = self.fields.pop("stop")
@@ -152,10 +148,10 @@ class Anthropic(Dialect):
         if stream:
             body["stream"] = True
         body = merge(body | mark, self.fields)
-        if self._budget and (limit <= _LEAST_THINKING or not self._began_thinking(request.messages)):
+        if self._budget and (limit <= LEAST_THINKING or not self.may_think(request.messages)):
             del body["thinking"]
         elif self._budget >= limit:
-            body["thinking"] = body["thinking"] | {"budget_tokens": max(_LEAST_THINKING, limit // 2)}
+            body["thinking"] = body["thinking"] | {"budget_tokens": thinking_within(self._budget, limit)}
         if request.tools and request.tool_choice == "none":
             body["tool_choice"] = {"type": "none"}
         elif request.tools:
@@ -167,18 +163,6 @@ class Anthropic(Dialect):
                     "disable_parallel_tool_use": True
                 }
         return body
-
-    def _began_thinking(self, messages: Sequence[Message]) -> bool:
-        """False in the middle of calls that another model began: such a turn cannot take up thinking."""
-        first = None
-        for message in reversed(messages):
-            if isinstance(message, Assistant):
-                if not message.tool_calls:
-                    break
-                if self.own(message):
-                    return True
-                first = message
-        return first is None
 
     def _messages(self, messages: Sequence[Message]) -> list[Json]:
         turns: list[Json] = []

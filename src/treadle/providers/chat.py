@@ -12,7 +12,17 @@ from treadle.core.messages import Assistant, Image, Request, StopReason, ToolCal
 from treadle.core.text import clean
 from treadle.core.usage import Usage
 from treadle.providers import schemas
-from treadle.providers.dialect import EMPTY, Dialect, call_name, encode, image_url, said
+from treadle.providers.bounds import LEAST_THINKING, claude_version, thinking_within
+from treadle.providers.dialect import (
+    EMPTY,
+    THINKING_TOKENS,
+    UNSIGNED,
+    Dialect,
+    call_name,
+    encode,
+    image_url,
+    said,
+)
 from treadle.providers.reader import Json, Reader, checked, count
 from treadle.providers.services import SERVICES
 from treadle.providers.settings import Settings, merge
@@ -171,6 +181,15 @@ class Chat(Dialect):
         self._schemas = (
             service in SERVICES and SERVICES[service].schemas and not schemas.TOO_OLD.match(self.model)
         )
+        direct = service == "openai-chat"  # Routers see to these two themselves.
+        self._signs = direct and bool(re.match(r"(google/|models/)?gemini-(?![12]\b)", self.model))
+        self._reasons = service == "deepseek" or (direct and self.model.startswith(("kimi-", "deepseek-")))
+        self._claude = "claude" in self.model
+        self._budgeted = self._claude and claude_version(self.model) < (4, 6)
+        budget = THINKING_TOKENS.get(str(self.fields.get("reasoning_effort")))
+        if budget and self._budgeted and service == "litellm":  # Its own choice takes no heed of the limit.
+            del self.fields["reasoning_effort"]
+            self.fields.setdefault("thinking", {"type": "enabled", "budget_tokens": budget})
         if service == "mistral":
             self.ids = re.compile(r"[A-Za-z0-9]{9}")
             if "seed" in self.fields:
@@ -208,7 +227,25 @@ class Chat(Dialect):
             body = merge(body, {"tool_choice": None, "parallel_tool_calls": None})
         if limit:
             body[self._limit_name] = limit
+        if self._claude:
+            self._fit_thinking(body, request, limit)
         return body
+
+    def _fit_thinking(self, body: Json, request: Request, limit: int | None) -> None:
+        """Claude's rules for a thinking budget hold behind OpenRouter and LiteLLM too."""
+        for field, name in (
+            ("thinking", "budget_tokens"),
+            ("reasoning", "max_tokens"),
+            ("reasoning_effort", ""),
+        ):
+            given = body.get(field)
+            budget = count(given, name) if isinstance(given, dict) else 0
+            if not (budget or (given and self._budgeted)):
+                continue
+            if (limit and limit <= LEAST_THINKING) or not self.may_think(request.messages):
+                del body[field]
+            elif limit and budget:
+                body[field] = body[field] | {name: thinking_within(budget, limit)}
 
     def _messages(self, request: Request) -> list[Any]:
         messages: list[Any] = []
@@ -248,13 +285,15 @@ class Chat(Dialect):
             for position, call in enumerate(item["tool_calls"]):
                 if extra := native.get("calls", {}).get(str(position)):
                     call["extra_content"] = extra
-        if self.service == "deepseek":  # It wants the field even on another model's turn.
-            item["reasoning_content"] = ""
+            if self._signs and not native:
+                item["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": UNSIGNED}}
         if (field := native.get("reasoning")) == "content":
             thinking = {"type": "thinking", "thinking": _parts(message.reasoning)}
             item["content"] = [thinking, *_parts(message.text)]
         elif field:
             item[field] = message.reasoning
+        elif self._reasons:  # DeepSeek and Kimi want it on every turn, and Kimi not empty.
+            item["reasoning_content"] = " "
         return [
             item
             | {n: native[n] for n in ("reasoning_details", "extra_content", "thinking_blocks") if n in native}

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from treadle.core.messages import Assistant, Image, Message, Native, Request, ToolResult, ToolSpec, User
-from treadle.ports import IMAGE_TOKENS
+from treadle.providers.bounds import Bounds
 from treadle.providers.reader import Json, Reader
 from treadle.providers.settings import Settings
 
@@ -23,6 +23,9 @@ EMPTY = "(empty)"
 
 THINKING_TOKENS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 6144, "high": 15_000}
 """What `reasoning_effort` means to a model that takes a budget."""
+
+UNSIGNED = "skip_thought_signature_validator"
+"""Google's stand-in for the signature of a call that has none, or that another model made."""
 
 _NOBODY = Assistant()
 
@@ -48,6 +51,7 @@ class Dialect:
         self.model = name.partition(":")[2]
         self.service = service
         self.fields = dict(settings.fields)
+        self.bounds = Bounds(self.model)
         self._key = f"{name} at {service}"
         self._format: tuple[Json | None, Raw | None] = (None, None)
 
@@ -93,9 +97,7 @@ class Dialect:
         if isinstance(message, Assistant):
             return Piece("assistant", _raw(self.assistant(message)), [], 0, turn.native)
         items, later = (self.user(message), []) if isinstance(message, User) else self.result(message, turn)
-        tokens = sum(
-            IMAGE_TOKENS - len(source[1]) if (source := inline(i)) else IMAGE_TOKENS for i in message.images
-        )
+        tokens = sum(self.bounds.image - len((inline(image) or ("", ""))[1]) for image in message.images)
         return Piece(message.role, _raw(items), _raw(later), tokens, turn.native)
 
     def tools(self, specs: Sequence[ToolSpec]) -> list[Raw]:
@@ -119,6 +121,20 @@ class Dialect:
     def own(self, message: Assistant) -> Any:
         """The message's native data, if this model made it."""
         return message.native.data if message.native and message.native.source == self.name else None
+
+    def may_think(self, messages: Sequence[Message]) -> bool:
+        """Whether Claude takes a thinking budget here: not amid calls whose signed thinking is missing."""
+        amid_calls = False
+        for message in reversed(messages):
+            if isinstance(message, Assistant):
+                if not message.tool_calls:
+                    break
+                if self.own(message):
+                    return True
+                amid_calls = True
+            elif amid_calls and isinstance(message, User):
+                break
+        return not amid_calls
 
     def weave(self, message: Assistant) -> Iterator[tuple[str, Json, Any]]:
         """A turn in the order that the model wrote it: each part's kind, native fields and content.

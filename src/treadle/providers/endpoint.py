@@ -36,6 +36,13 @@ def speaker(prefix: str, url: URL) -> str:
     return prefix
 
 
+def is_unfamiliar(url: URL) -> bool:
+    """Whether a server is neither on this machine nor in the table."""
+    host = url.host or ""
+    local = host in ("localhost", "::1") or host.startswith("127.")
+    return not local and all(URL(service.url).host != host for service in SERVICES.values())
+
+
 def proxy_for(url: URL) -> URL | None:
     """The proxy that the environment names. aiohttp's `trust_env` would look it up for every request."""
     proxies = getproxies()

@@ -13,11 +13,11 @@ from treadle.core.messages import Assistant, Image, Message, Request, ToolResult
 from treadle.core.text import clean
 from treadle.core.usage import Usage
 from treadle.providers import schemas
-from treadle.providers.dialect import EMPTY, THINKING_TOKENS, Dialect, call_name, inline, said
+from treadle.providers.bounds import thinking_within
+from treadle.providers.dialect import EMPTY, THINKING_TOKENS, UNSIGNED, Dialect, call_name, inline, said
 from treadle.providers.reader import Json, Reader, checked, count
 from treadle.providers.settings import Settings, merge
 
-_UNSIGNED = "skip_thought_signature_validator"  # Google's stand-in for a call that another model made.
 _REFUSALS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ARMOR|ESCALATION|PUP_")
 _TOP_LEVEL = (
     "safetySettings",
@@ -115,6 +115,10 @@ class Gemini(Dialect):
             config["thinkingConfig"] = level | {"includeThoughts": budget > 0}
         top = {name: fields.pop(name) for name in _TOP_LEVEL if name in fields}
         self.fields = merge({"generationConfig": merge(config, fields)}, top)
+        config = self.fields.get("generationConfig") or {}
+        if isinstance(thinking := config.get("thinkingConfig"), dict):
+            config["thinkingConfig"] = thinking = {_camel(name): value for name, value in thinking.items()}
+        self._budget = count(thinking, "thinkingBudget") if isinstance(thinking, dict) else 0
 
     def path(self, base: str, stream: bool) -> str:
         if not re.search(r"/v\d\w*(/|$)", base):
@@ -139,7 +143,13 @@ class Gemini(Dialect):
         if request.tools and request.tool_choice != "auto":
             mode = "NONE" if request.tool_choice == "none" else "ANY"
             body["toolConfig"] = body.get("toolConfig", {}) | {"functionCallingConfig": {"mode": mode}}
-        return merge(body, {"generationConfig": {"maxOutputTokens": limit}}) if limit else body
+        if not limit:
+            return body
+        config: Json = {"maxOutputTokens": limit}
+        if self._budget >= limit:  # Thinking would use it all, and leave an empty reply.
+            least = 512 if "lite" in self.model else 128
+            config["thinkingConfig"] = {"thinkingBudget": thinking_within(self._budget, limit, least)}
+        return merge(body, {"generationConfig": config})
 
     def _contents(self, messages: Sequence[Message]) -> list[Json]:
         """A turn of results holds nothing else, so their images and the user's words make the next."""
@@ -168,7 +178,7 @@ class Gemini(Dialect):
         if not message.tool_calls and not message.text.strip():
             return []
         parts: list[Json] = []
-        stand_in = {} if self.own(message) else {"thoughtSignature": _UNSIGNED}
+        stand_in = {} if self.own(message) else {"thoughtSignature": UNSIGNED}
         for kind, fields, value in self.weave(message):
             if kind == "call":
                 call = self._named(value.id, value.name) | {"args": value.arguments}

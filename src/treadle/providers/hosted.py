@@ -32,7 +32,7 @@ class HostedModel(Provider):
         self.name = dialect.name
         self.dialect = dialect
         self.settings = settings
-        self.max_tokens = settings.max_tokens
+        self.max_tokens = self._valid(settings.max_tokens)
         if settings.retries is not None:
             self.retries = settings.retries
         self._window, self._price = window, price
@@ -78,11 +78,16 @@ class HostedModel(Provider):
         return self
 
     def measure(self, request: Request) -> int:
+        bounds = self.dialect.bounds
+        hidden = bounds.hidden_for_tools if request.tools or request.output_schema else bounds.hidden
         images = sum([piece.image_tokens for piece in self.dialect.pieces(request.messages)])
-        return len(self._encode(request, stream=True)) + images
+        return len(self._encode(request, stream=True)) + hidden + images
+
+    def _valid(self, limit: int | None) -> int | None:
+        return limit and min(max(limit, self.dialect.bounds.least_output), self.dialect.bounds.most_output)
 
     def _encode(self, request: Request, stream: bool) -> bytes:
-        return encode(self.dialect.body(request, request.max_tokens or self.max_tokens, stream))
+        return encode(self.dialect.body(request, self._valid(request.max_tokens) or self.max_tokens, stream))
 
     async def reply(self, request: Request, emit: Emit | None = None) -> Reply:
         if self.slots is None:

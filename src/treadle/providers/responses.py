@@ -14,8 +14,6 @@ from treadle.providers.dialect import Dialect, call_name, encode, image_url, sai
 from treadle.providers.reader import Json, Reader, checked, count
 from treadle.providers.settings import Settings, merge
 
-_LEAST_OUTPUT = 16  # A lower limit is refused.
-
 
 class ResponsesReader(Reader):
     """The finished items are the reply. Deltas are only shown."""
@@ -114,6 +112,9 @@ class Responses(Dialect):
         if effort := self.fields.pop("reasoning_effort", None):
             fixed["reasoning"] = {"effort": effort}
         self._fixed = fixed
+        self.bounds.least_output = 16
+        if isinstance(reasoning := self.fields.get("reasoning"), dict) and reasoning.get("mode") == "pro":
+            self.bounds.allow_own_prompt()
 
     def path(self, base: str, stream: bool) -> str:
         return base.removesuffix("/responses") + "/responses"
@@ -133,7 +134,7 @@ class Responses(Dialect):
         if request.tools and request.tool_choice != "auto":
             body["tool_choice"] = request.tool_choice
         if limit:
-            body["max_output_tokens"] = max(limit, _LEAST_OUTPUT)
+            body["max_output_tokens"] = limit
         return body
 
     def user(self, message: User) -> list[Json]:

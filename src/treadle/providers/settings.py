@@ -10,7 +10,7 @@ import msgspec
 
 from treadle.core.errors import ConfigError
 
-LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
 
 
 class Settings:
@@ -36,6 +36,9 @@ class Settings:
         # Under any of its names the output limit must be known here, or a ceiling could not lower it.
         self.limit_name = next((name for name in LIMIT_NAMES if fields.get(name) is not None), None)
         self.max_tokens = next(filter(None, [_whole(fields, name, 1) for name in LIMIT_NAMES]), None)
+        for name in ("n", "candidate_count", "candidateCount"):
+            if fields.get(name) not in (None, 1):
+                raise ConfigError(f"{name} would pay for replies that are never read. Leave it out.")
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
         try:
