@@ -4,7 +4,9 @@ A task passes if the run is done, its answer holds the expected text, and any fi
 """
 
 import argparse
+import asyncio
 import datetime
+import resource
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -92,12 +94,12 @@ TASKS = {
 }
 
 
-def attempt(model, task, root):
+async def attempt(model, task, root):
     for name, text in FILES.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_text(text)
     agent = Agent(model, tools=task.tools or files(root), limits=Limits(steps=6, seconds=None))
-    run = agent.run_sync(task.text)
+    run = await agent.run(task.text)
     passed = (
         run.status == "done"
         and all(part in run.text.replace(",", "") for part in task.answer)
@@ -106,7 +108,13 @@ def attempt(model, task, root):
     return run, passed
 
 
-def main():
+def stopwatch():
+    """Other work on the machine stretches the first figure far more than the second."""
+    wall, cpu = time.monotonic(), time.process_time()
+    return lambda: f"{time.monotonic() - wall:.0f} s, {time.process_time() - cpu:.0f} s of CPU"
+
+
+async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="local")
     parser.add_argument("tasks", nargs="*", help=", ".join(TASKS))
@@ -114,18 +122,23 @@ def main():
     if unknown := set(options.tasks) - set(TASKS):
         parser.error(f"no such task: {', '.join(sorted(unknown))}")
     model, names, score = load_model(options.model), options.tasks or [*TASKS], 0
+    took = stopwatch()
+    async with model:
+        print(f"loaded: {took()}")
     for name in names:
-        start = time.monotonic()
+        took = stopwatch()
         with tempfile.TemporaryDirectory() as root:
-            run, passed = attempt(model, TASKS[name], Path(root))
+            run, passed = await attempt(model, TASKS[name], Path(root))
         score += passed
-        print(f"{'pass' if passed else 'FAIL'} {name}: {run.usage}, {time.monotonic() - start:.0f} s")
+        print(f"{'pass' if passed else 'FAIL'} {name}: {run.usage}, {took()}")
         for message in run.messages:
             for call in getattr(message, "tool_calls", ()):
                 print(f"    {call.name} {call.arguments}")
         print(f"    {run.text!r}", flush=True)
-    print(f"{score} of {len(names)}")
+    print(
+        f"{score} of {len(names)}; peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:,} (KiB on Linux)"
+    )
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

@@ -50,6 +50,10 @@ class Card(BaseModel):
     inner: "Card | None" = None
 
 
+class Letter(BaseModel):
+    card: Card
+
+
 async def test_arguments_and_answers_fit_their_types(folder):
     got = []
 
@@ -57,10 +61,10 @@ async def test_arguments_and_answers_fit_their_types(folder):
         got.append((card, type(day), size))
 
     card = Card(title="Hé!", colour=Colour.RED)
-    run = await Agent(f"local:{folder}", tools=[post], output_type=Card, limits=Limits(steps=1)).run("Post")
+    run = await Agent(f"local:{folder}", tools=[post], output_type=Letter, limits=Limits(steps=1)).run("Post")
     assert got in ([(card, datetime.date, size)] for size in (1, 2))
-    assert run.output == card
-    assert (await Agent(f"local:{folder}", output_type=Card).run("Post")).output == card
+    assert run.output.card == card
+    assert (await Agent(f"local:{folder}", output_type=Letter).run("Post")).output.card == card
 
 
 async def test_a_schema_that_makes_no_grammar_still_allows_a_call(folder):
