@@ -25,16 +25,22 @@ from treadle.core.run import Run
 from treadle.core.state import Tree
 from treadle.core.text import clean
 from treadle.temporal.entries import enter
-from treadle.temporal.service import Location, Service, TemporalError, journal_of, queue_of
+from treadle.temporal.service import (
+    META,
+    Location,
+    Place,
+    Service,
+    TemporalError,
+    journal_of,
+    place_of,
+    queue_of,
+)
 from treadle.temporal.workflow import RUN, WAKE, Job
 
 T = TypeVar("T")
 
 Ids = str | Iterable[str]
 Denials = Ids | Mapping[str, str]
-
-META = "temporal"
-"""The key of a run's `meta` that holds its `address`, `namespace` and `queue`."""
 
 BUSY_SECONDS = 3.0
 RPC_TIMEOUT = timedelta(seconds=30)
@@ -82,7 +88,7 @@ class Client(Generic[T]):
         """Queue a task. With an `id` it is safe to repeat: there is one run, and one that ended stays so."""
         if self._agent is None:
             raise ConfigError("Submitting needs the agent, for its name and limits: Client(agent).")
-        place = {"address": self._service.address, "namespace": self._service.namespace, "queue": self._queue}
+        place = Place(self._service.address, self._service.namespace, self._queue)
         runner = self._agent._starter(
             task, id, history, {**(meta or {}), META: place}, None, _sendable(limits)
         )
@@ -212,7 +218,7 @@ class Client(Generic[T]):
                     id=name,
                     task_queue=queue,
                     start_signal=WAKE,
-                    task_timeout=timedelta(seconds=min(silence, 10)),
+                    task_timeout=timedelta(seconds=5),  # What a task costs that goes to a stopping worker.
                     rpc_timeout=RPC_TIMEOUT,
                 )
 
@@ -238,7 +244,7 @@ class Client(Generic[T]):
 
     def _address(self, run: Run[Any]) -> tuple[str, str]:
         """A run's queue, and the id of its workflow."""
-        queue = run.meta.get(META, {}).get("queue", self._queue)
+        queue = place.queue if (place := place_of(run)) else self._queue
         return queue, f"{queue}/{run.id}"
 
 

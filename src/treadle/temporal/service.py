@@ -8,22 +8,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import temporalio.client
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.service import RPCError
 
 from treadle.agent import Agent
 from treadle.core.errors import ConfigError, TreadleError
+from treadle.core.run import Run
 from treadle.journals import Journal
 from treadle.runtime import keys
 
 CONNECT_SECONDS = 15
+META = "temporal"
 
 Location = Journal | str | os.PathLike[str]
 
 
 class TemporalError(TreadleError):
     """Temporal cannot be reached, refuses a request, or has given a run up. The journal has lost nothing."""
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where a run was submitted, as its `meta` holds it."""
+
+    address: str
+    namespace: str
+    queue: str
+
+
+def place_of(run: Run[Any]) -> Place | None:
+    try:
+        return msgspec.convert(run.meta.get(META), Place)
+    except msgspec.ValidationError:
+        return None
 
 
 def settings() -> ClientConnectConfig:

@@ -86,6 +86,7 @@ class Worker:
                 with self._service.explained():
                     await asyncio.shield(serving)
             except asyncio.CancelledError:
+                _log.info("worker is stopping, within %g s", self._grace)
                 self._cut_off = time.monotonic() + self._grace
                 stopping = asyncio.ensure_future(worker.shutdown())
                 await asyncio.wait([serving])
