@@ -135,9 +135,8 @@ async def main():
             for call in getattr(message, "tool_calls", ()):
                 print(f"    {call.name} {call.arguments}")
         print(f"    {run.text!r}", flush=True)
-    print(
-        f"{score} of {len(names)}; peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:,} (KiB on Linux)"
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"{score} of {len(names)}; peak memory {peak:,} (KiB on Linux)")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The default model itself: a download of 6.2 GB, and minutes of work. Run with: pytest -m slow tests/local"""
+"""The default model itself: 6.2 GB to download, minutes of work. Run with: pytest -m slow tests/local"""
 
 import pytest
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle import Assistant, Request, ToolCall, ToolResult, ToolSpec, User
+from treadle import Assistant, Request, ToolCall, ToolResult, User
+from treadle.core.messages import ToolSpec
 from treadle.providers.local import grammar, prompt
 
 ADD = ToolSpec(

@@ -1,7 +1,7 @@
 """What the model may write, and how that reads as a reply.
 
-With tools it writes `{"tool": <a real name>, "arguments": <that tool's schema>}` or `{"answer": ...}`, with no
-free whitespace. Without tools it writes the answer bare.
+With tools it writes `{"tool": <a real name>, "arguments": <that tool's schema>}` or `{"answer": ...}`, with
+no free whitespace. Without tools it writes the answer bare.
 """
 
 import json

@@ -61,7 +61,7 @@ def _quiet() -> Iterator[None]:
 def _interruptible() -> Iterator[None]:
     """The runtime holds the GIL while it loads, so Python cannot hear Ctrl-C. Let the system end the process.
 
-    `signal.signal` works only on the main thread. A notebook or prompt waits instead, and keeps its variables.
+    `signal.signal` works only on the main thread. A notebook or prompt waits, and so keeps its variables.
     """
     if "ipykernel" in sys.modules or hasattr(sys, "ps1") or signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         yield

@@ -120,7 +120,7 @@ def _download_error(source: str, error: Exception) -> Exception:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return ConfigError(
-            f"{source!r} is not a folder, and the Hugging Face hub has no such model for you (HTTP {status}). "
+            f"{source!r} is no folder, and the Hugging Face hub has no such model for you (HTTP {status}). "
             "Check the spelling; a private or gated model needs HF_TOKEN."
         )
     cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
