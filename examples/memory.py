@@ -3,9 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from treadle.testing import Script, call
-
 from treadle import Agent, Memory
+from treadle.testing import Script, call
 
 
 def read_ticket(number: int) -> str:

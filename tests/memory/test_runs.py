@@ -6,7 +6,6 @@ import sys
 import threading
 
 import pytest
-from treadle.testing import Script, call
 
 from tests.memory.conftest import texts, topical
 from treadle import (
@@ -22,6 +21,7 @@ from treadle import (
     TreadleError,
 )
 from treadle.core.events import Noted, Requested
+from treadle.testing import Script, call
 
 
 @pytest.fixture
@@ -69,6 +69,21 @@ async def test_the_model_sets_reads_and_forgets_facts(memory):
     assert forgotten == "Forgotten." and ">z<" in rest and ">y<" not in rest
     [instructions] = {request.instructions for request in model.requests}
     assert instructions.startswith("Be brief.\n\n") and ">y</fact>" in instructions
+
+
+@pytest.mark.parametrize("value", [3, False, ["a"], {"a": 1}, '{"a": 1}'])
+async def test_the_model_may_set_a_fact_that_is_no_text(local, value):
+    await Agent(Script([call("memory_set", key="k", value=value), "ok"]), memory=local).run("go")
+    assert local.facts() == {"k": value}
+
+
+async def test_a_planned_run_leaves_what_a_plain_one_does(local):
+    local.set("units", "metric")
+    model = Script(["1. Look", call("echo", text="seen"), "Looked.", "All done."])
+    run = await Agent(model, tools=[echo], memory=local, planner=True).run("Explore")
+    assert texts(local.items()) == ["Task: Explore\nAnswer: All done.", 'echo("text": "seen")\nseen']
+    assert local.scratchpad() == f"[run {run.id}] Task: Explore\nAnswer: All done."
+    assert all("metric" in request.instructions for request in model.requests[1:])
 
 
 async def test_observations_and_answers_are_stored_unasked(memory):

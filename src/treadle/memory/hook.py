@@ -31,6 +31,8 @@ Proceed = Callable[[Request], Awaitable[Reply]]
 NAME = "memory"
 """The name of the `Noted` event, and the purpose of the request for a summary."""
 OWN_TOOLS = ("memory_set", "memory_get", "memory_forget", "memory_search")
+PLANNING = ("write_plan", "plan_item")
+"""The planner's sub-agents. What they observe is kept, but their answers are only steps to the run's own."""
 MAX_OBSERVATION = 100_000
 RELEVANT = 0.25
 """The least score of a passage that is recalled unasked."""
@@ -59,7 +61,7 @@ class Learned:
                 self._arguments = {each.id: each.arguments for each in reply.tool_calls}
             case CallStarted(arguments=dict(arguments)):
                 self._arguments[event.call_id] = arguments
-            case CallEnded(result=result) if not result.is_error and result.name not in OWN_TOOLS:
+            case CallEnded(result=result) if not result.is_error and result.name not in OWN_TOOLS + PLANNING:
                 if result.text.strip():
                     given = json.dumps(self._arguments.get(result.call_id) or {}, ensure_ascii=False)
                     text = f"{result.name}({clip(given[1:-1], 200)})\n{clip(result.text, MAX_OBSERVATION)}"
@@ -87,9 +89,11 @@ class Remembering(Hook):
             indexing.cancel()
 
     async def turn(self, context: Context) -> None:
-        if context.answer and context.answer.strip():
-            self._add_answer(context, context.answer)
-        if await self._save(context) and context.answer and self._bound:
+        planning = context.path and context.path[-1].partition(":")[0] in PLANNING
+        answer = "" if planning else (context.answer or "").strip()
+        if answer:
+            self._add_answer(context, answer)
+        if await self._save(context) and answer and self._bound:
             await self._summarise(context)
 
     async def scope(self, context: Context) -> str:

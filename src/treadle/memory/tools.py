@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.errors import ConfigError, ToolError
+from treadle.engine.invoke import validated
 from treadle.memory import prompts
 from treadle.memory.hook import Remembering
 from treadle.memory.inputs import MAX_NAME, checked_key, checked_value
@@ -16,13 +19,14 @@ from treadle.runtime.threads import in_thread
 if TYPE_CHECKING:
     from treadle.engine.context import Context
 
+_TEXT = {"type": "string"}
 _KEY = {"type": "string", "description": f"A short name, of up to {MAX_NAME} characters."}
 
 
 def memory_tools(store: Store, hook: Remembering, *, by_meaning: bool) -> list[Tool]:
-    async def memory_set(context: Context, key: str, value: str) -> str:
+    async def memory_set(context: Context, key: str, value: Any) -> str:
         try:
-            key, value = checked_key(redact(key)), checked_value(redact(value))
+            key, value = checked_key(redact(key)), redact(checked_value(value))
         except ConfigError as error:
             raise ToolError(str(error)) from None
         await in_thread(store.set_fact, await hook.scope(context), key, value, context.run_id)
@@ -44,39 +48,28 @@ def memory_tools(store: Store, hook: Remembering, *, by_meaning: bool) -> list[T
         found = prompts.marked([prompts.recalled(hit) for hit in hits]) if hits else "Nothing was found."
         return f"{found}\n{caveat}".strip()
 
-    def tool(function: Any, description: str, required: list[str], **properties: Any) -> Tool:
-        schema = {
-            "type": "object",
-            "properties": properties,
-            "required": required,
-            "additionalProperties": False,
-        }
-        return Tool(
-            function.__name__,
-            description,
-            schema,
-            function,
-            context=("context",),
-            on_unknown="retry",
-            exclusive=function in (memory_set, memory_forget),  # Two writes to one key keep their order.
-        )
-
     how = "by meaning and keyword" if by_meaning else "by keyword only"
+    save = "Save a fact for later runs, such as a preference or a decision. It replaces any with its key."
+    # Every provider can offer a string, yet models also send numbers and objects.
+    lenient = partial(validated, _tool(memory_set, save, ["key", "value"], key=_KEY, value={}))
     return [
-        tool(
-            memory_set,
-            "Save a fact for later runs, such as a preference or a decision. It replaces any with its key.",
-            ["key", "value"],
-            key=_KEY,
-            value={"type": "string"},
-        ),
-        tool(memory_get, "Read a saved fact. Without a key, list them all.", [], key=_KEY),
-        tool(memory_forget, "Delete a saved fact.", ["key"], key=_KEY),
-        tool(
+        replace(_tool(memory_set, save, ["key", "value"], key=_KEY, value=_TEXT), validate=lenient),
+        _tool(memory_get, "Read a saved fact. Without a key, list them all.", [], key=_KEY),
+        _tool(memory_forget, "Delete a saved fact.", ["key"], key=_KEY),
+        _tool(
             memory_search,
             f"Search the tool results and answers of earlier runs, {how}.",
             ["query"],
-            query={"type": "string"},
+            query=_TEXT,
             limit={"type": "integer", "minimum": 1, "maximum": 20, "description": "5 by default."},
         ),
     ]
+
+
+def _tool(function: Any, description: str, required: list[str], **properties: Any) -> Tool:
+    name = function.__name__
+    schema = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+    writes = name in ("memory_set", "memory_forget")  # Two writes to one key keep their order.
+    return Tool(
+        name, description, schema, function, context=("context",), on_unknown="retry", exclusive=writes
+    )
