@@ -149,6 +149,12 @@ async def test_a_write_keeps_the_mode_and_a_link_inside_the_root(root, do):
     assert (root / "a/b/new.txt").read_bytes() == "é".encode()
 
 
+async def test_a_path_that_names_a_folder_makes_no_file(root, do):
+    with pytest.raises(ToolError, match="not a regular file"):
+        await do("write_file", path="new/", content="")
+    assert not (root / "new").exists()
+
+
 async def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(root, do, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")

@@ -75,5 +75,5 @@ async def test_everything(everything):
         assert "[Resource " in await use(tools, "get-resource-links", count=2)
         assert "[Resource " in await use(tools, "get-resource-reference")
         assert "completed" in await use(tools, "trigger-long-running-operation", duration=1, steps=2)
-        with pytest.raises(ToolError, match=r"(?i)invalid"):
-            await use(tools, "get-sum", a="two")
+        with pytest.raises(ToolError, match="Invalid resourceId"):
+            await use(tools, "get-resource-reference", resourceId=-1)

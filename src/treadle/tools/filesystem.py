@@ -152,7 +152,7 @@ def _writable(root: Path, path: str) -> Path:
     in_git = ".git" in map(str.lower, file.relative_to(root).parts)
     if in_git or any(map(file.is_relative_to, protected(root))):
         raise ValueError("it is read-only, as is all that git, a login or this agent would run")
-    if file.exists() and not file.is_file():
+    if path.endswith("/") or (file.exists() and not file.is_file()):
         raise ValueError("it is not a regular file")
     if file.exists() and not os.access(file, os.W_OK):
         raise ValueError("it is read-only")
