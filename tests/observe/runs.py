@@ -103,6 +103,7 @@ async def rich(pace=0.0):
         turn(0.7, 4200, 1500, call("search_files", pattern="vat(")),
         turn(0.6, 5600, 4200, text="tax.py rounds each line too."),
     )
+    change = {"old": "sum(round(", "new": "round(sum("}
     answer = (
         "All 48 tests pass. total() and vat() rounded each line before adding, so long invoices drifted "
         "by a cent. Both now add first and round once."
@@ -122,10 +123,10 @@ async def rich(pace=0.0):
                 call("historian", task="When did the rounding change?"),
                 call("reviewer", task="Where else is money rounded?"),
             ),
-            turn(1.0, 13900, 11200, call("edit_file", path="billing/invoice.py", old="sum(round(", new="round(sum(")),
+            turn(1.0, 13900, 11200, call("edit_file", path="billing/invoice.py", **change)),
             turn(0.6, 15100, 13900, text="Fixed the rounding in total()."),
             ModelError("429: too many requests.", "rate_limit"),
-            turn(0.8, 17000, 15100, call("edit_file", path="billing/tax.py", old="sum(round(", new="round(sum(")),
+            turn(0.8, 17000, 15100, call("edit_file", path="billing/tax.py", **change)),
             turn(0.6, 18300, 17000, call("shell", command="pytest -q")),
             turn(0.9, 19600, 18300, text=answer),
         ],
@@ -138,7 +139,7 @@ async def rich(pace=0.0):
         tools=[read_file, search_files, edit_file, shell, historian, reviewer],
         instructions="You repair code. Change as little as you can.",
         verify=lambda output, context: next(complaints),
-        limits=Limits(usd=0.5, seconds=120),
+        limits=Limits(usd=0.25, seconds=120),
         name="coder",
     )
     run = await agent.run("Make the invoice tests pass")

@@ -31,7 +31,7 @@ def render(run: Run[Any]) -> str:
         timeline=timeline(outline),
         charts=charts(outline),
         meters=meters(outline),
-        room=display.Room(len(run.events)),
+        room=display.Room(run.events),
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -5,15 +5,17 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from treadle.core.events import Stored, encode
 from treadle.core.messages import Image, ToolCall
 from treadle.core.text import clean, clip
 from treadle.runtime.keys import redact
 
-LONGEST_TEXT, SHORTEST_TEXT, ALL_TEXT = 100_000, 2_000, 20_000_000
+TEXT_LIMITS, ALL_TEXT = (100_000, 20_000, 5_000, 2_000), 10_000_000
+"""One text gets the first of these numbers of characters at which all of them fit."""
 LARGEST_IMAGE, ALL_IMAGES = 2_000_000, 10_000_000
 
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -23,8 +25,10 @@ _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # Not SVG, w
 class Room:
     """What one page can hold, so that it opens however large the run is."""
 
-    def __init__(self, events: int) -> None:
-        self._characters = min(LONGEST_TEXT, max(SHORTEST_TEXT, ALL_TEXT // max(1, events)))
+    def __init__(self, events: Sequence[Stored]) -> None:
+        sizes = [len(encode(event)) for event in events]
+        fitting = (most for most in TEXT_LIMITS if sum(min(size, most) for size in sizes) <= ALL_TEXT)
+        self._characters = next(fitting, TEXT_LIMITS[-1])
         self._bytes = ALL_IMAGES
 
     def text(self, value: Any) -> str:
@@ -64,11 +68,8 @@ def gist(call: ToolCall) -> str:
 
 
 def dollars(usd: float) -> str:
-    return f"${usd:,.2f}" if round(usd, 2) == round(usd, 7) or usd >= 10 else f"${usd:.{_places(usd)}f}"
-
-
-def _places(usd: float) -> int:
-    return 6 if usd < 0.0001 else 4 if usd < 1 else 2
+    places = 2 if usd >= 1 or round(usd, 2) == round(usd, 7) else 4 if usd >= 0.0005 else 6
+    return f"${usd:,.{places}f}"
 
 
 def count(number: float) -> str:

@@ -54,6 +54,12 @@ class Step:
     kind = "step"
 
     @property
+    def total(self) -> Usage:
+        """With the sub-agents that it called."""
+        entries = (entry for call in self.calls if call.agent for entry in call.agent.entries)
+        return sum((entry.total for entry in entries if isinstance(entry, Step)), self.usage)
+
+    @property
     def seconds(self) -> float:
         spans = [*self.spans, *(span for call in self.calls for span in call.spans)]
         return max(span.end.elapsed for span in spans) - spans[0].start.elapsed if spans else 0.0
@@ -226,7 +232,7 @@ class Outline:
             note.title = f"{self.calls[event.call_id].call.name} was {note.title}"
         if isinstance(event, ev.Resumed) and event.afresh and not event.forked_from:
             return
-        agent.entries.append(note)
+        agent.entries.insert(len(agent.entries) - (last is agent.thinking), note)  # A retry led to its step.
         if note.tone != "user" and not isinstance(event, ev.Resumed | ev.Ended):
             where = f"step {agent.steps + isinstance(event, ev.AttemptFailed)}".replace("step 0", "start")
             self.guards.append((note, f"{agent.name}, {where}" if event.path else where))

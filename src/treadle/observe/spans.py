@@ -1,0 +1,196 @@
+"""A run's events as spans, in OpenTelemetry's GenAI conventions."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry import context, trace
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
+
+from treadle.core import events as ev
+from treadle.core.messages import Assistant, Reply, ToolResult
+from treadle.core.state import Tree
+from treadle.core.usage import Usage
+from treadle.observe import content
+
+Key = ev.Path | int | str
+"""An agent's path, an attempt's seq, or a call's id."""
+
+_PROVIDERS = {"openai-chat": "openai", "gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
+_FINISH = {"end": "stop", "tool_calls": "tool_call", "length": "length", "refusal": "content_filter"}
+_FACTS = ("call_id", "approved", "passed", "reason", "name")
+_logger = logging.getLogger("treadle")
+
+
+@dataclass
+class _Open:
+    span: Span
+    within: Key | None  # It ends with this one at the latest.
+    before: Span  # What was current, and is again afterwards.
+    base: Usage
+
+
+class Spans:
+    """Watches one process's time with one run. Each span is current in its task while it is open."""
+
+    def __init__(self, tracer: Tracer, run_id: str, tree: Tree, with_content: bool) -> None:
+        self._tracer, self._run_id, self._tree, self._with_content = tracer, run_id, tree, with_content
+        self._open: dict[Key, _Open] = {}
+
+    def __call__(self, event: ev.Stored) -> None:
+        try:
+            self._watch(event)
+        except Exception:  # A user's span processor must not end the run.
+            _logger.exception("Tracing failed in run %s.", self._run_id)
+
+    def _watch(self, event: ev.Stored) -> None:
+        match event:
+            case ev.Started() | ev.Resumed():
+                self._start_agent(event)
+            case ev.Ended():
+                self._end_agent(event)
+            case ev.Requested():
+                self._start_model(event)
+            case ev.Replied() | ev.Consulted():
+                self._end_model(event.request, event.reply)
+            case ev.AttemptFailed():
+                self._end(event.request, _usage(event.charged), event.kind, event.error)
+            case ev.CallStarted():
+                self._start_tool(event.path, event.call_id, event.name, event.arguments)
+            case ev.CallEnded():
+                self._end_tool(event.path, event.result)
+            case ev.CallDeferred():
+                self._end(event.call_id, {"treadle.status": "paused"})
+            case _:
+                self._mark(event)
+
+    def _start_agent(self, event: ev.Started | ev.Resumed) -> None:
+        state = self._tree.states[event.path]
+        facts = {"gen_ai.agent.name": state.agent, "treadle.resumed": isinstance(event, ev.Resumed)}
+        call_id = event.path[-1].partition(":")[2] if event.path else None
+        self._start(event.path, call_id, "invoke_agent", state.agent, facts, base=state.total)
+
+    def _end_agent(self, event: ev.Ended) -> None:
+        if event.path not in self._open:
+            return
+        state = self._tree.states[event.path]
+        facts = {"treadle.status": event.status, "treadle.reason": event.reason}
+        facts |= _usage(state.total, self._open[event.path].base)
+        if self._with_content:
+            facts["gen_ai.input.messages"] = content.messages([state.task])
+            if event.text:
+                facts["gen_ai.output.messages"] = content.messages(
+                    [Assistant(event.text)], finish_reason="stop"
+                )
+        self._end(event.path, facts, "failed" if event.status == "failed" else None, event.error)
+
+    def _start_model(self, event: ev.Requested) -> None:
+        prefix, _, model = event.model.partition(":")
+        named = {
+            "gen_ai.provider.name": _PROVIDERS.get(prefix, prefix),
+            "gen_ai.request.model": model or prefix,
+        }
+        self._open[event.path].span.set_attributes(named)
+        facts: dict[str, Any] = named | {"treadle.purpose": event.purpose}
+        facts["gen_ai.request.max_tokens"] = event.reserved and event.reserved.output_tokens
+        if self._with_content and event.purpose == "step":  # The log has no copy of a side question.
+            state = self._tree.states[event.path]
+            facts["gen_ai.input.messages"] = content.messages(state.conversation.view)
+            facts["gen_ai.system_instructions"] = content.instructions(state.instructions)
+        operation = "generate_content" if prefix == "gemini" else "chat"
+        self._start(event.seq, event.path, operation, model or prefix, facts, SpanKind.CLIENT)
+
+    def _end_model(self, request: int, reply: Reply) -> None:
+        finish = _FINISH.get(reply.stop_reason, reply.stop_reason)
+        facts = _usage(reply.usage) | {"gen_ai.response.finish_reasons": [finish]}
+        if self._with_content:
+            facts["gen_ai.output.messages"] = content.messages([reply.message], finish_reason=finish)
+        self._end(request, facts)
+
+    def _start_tool(self, path: ev.Path, id: str, name: str, changed: dict[str, Any] | None) -> None:
+        self._end(id, {})  # A hook may run a call twice.
+        facts = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": id, "gen_ai.tool.type": "function"}
+        if self._with_content:
+            events = reversed(self._tree.states[path].events)
+            asked = next(each.reply.tool_calls for each in events if isinstance(each, ev.Replied))
+            arguments = next((call.arguments for call in asked if call.id == id), {})
+            facts["gen_ai.tool.call.arguments"] = content.arguments(arguments if changed is None else changed)
+        self._start(id, path, "execute_tool", name, facts)
+
+    def _end_tool(self, path: ev.Path, result: ToolResult) -> None:
+        if (
+            result.call_id not in self._open
+        ):  # It never ran here: unknown, invalid, denied or answered by a hook.
+            name = "unknown" if result.text.startswith("Error (unknown_tool)") else result.name[:64]
+            self._start_tool(path, result.call_id, name, None)
+        facts = {"gen_ai.tool.call.result": content.text(result.text)} if self._with_content else {}
+        kind = re.match(r"Error \(([a-z_]{1,24})\):", result.text)
+        error = (kind[1] if kind else "tool_error") if result.is_error else None
+        self._end(result.call_id, facts, error, result.text)
+
+    def _mark(self, event: ev.Stored) -> None:
+        """What a guard or a person did, as an event of the agent's span."""
+        facts = {name: getattr(event, name) for name in _FACTS if hasattr(event, name)}
+        if isinstance(event, ev.Decided):
+            del facts["reason"]  # A person's own words.
+        elif isinstance(event, ev.ApprovalRequested):
+            facts["call_id"] = event.call.id
+        elif isinstance(event, ev.Said):
+            facts["by"] = event.by
+        (self._open.get(event.path) or self._open[()]).span.add_event(f"treadle.{event.type}", facts)
+
+    def _start(
+        self,
+        key: Key,
+        within: Key | None,
+        operation: str,
+        subject: str,
+        facts: dict[str, Any],
+        kind: SpanKind = SpanKind.INTERNAL,
+        base: Usage = Usage(),  # noqa: B008
+    ) -> None:
+        parent = trace.get_current_span()
+        for other, each in self._open.items():
+            if isinstance(other, int) and each.span is parent:  # A hook holds that reply, and asks again.
+                parent = each.before
+        facts = facts | {"gen_ai.operation.name": operation, "gen_ai.conversation.id": self._run_id}
+        inside = trace.set_span_in_context(parent)
+        span = self._tracer.start_span(f"{operation} {subject}", inside, kind, _known(facts))
+        self._open[key] = _Open(span, within, parent, base)
+        context.attach(trace.set_span_in_context(span))
+
+    def _end(self, key: Key, facts: dict[str, Any], error: str | None = None, why: str | None = None) -> None:
+        for inner in [inner for inner, each in reversed(self._open.items()) if each.within == key]:
+            self._end(inner, {}, "interrupted")
+        if (opened := self._open.pop(key, None)) is None:
+            return
+        span = opened.span
+        # Not `detach`: a span that was cut short ends in another task, and a hook may have moved on.
+        if trace.get_current_span() is span:
+            context.attach(trace.set_span_in_context(opened.before))
+        span.set_attributes(_known(facts | {"error.type": error}))
+        if error:
+            span.set_status(StatusCode.ERROR, content.text(why) if why and self._with_content else error)
+        try:
+            span.end()
+        except Exception:
+            _logger.exception("Tracing failed in run %s.", self._run_id)
+
+
+def _usage(usage: Usage | None, base: Usage = Usage()) -> dict[str, Any]:  # noqa: B008
+    if usage is None:
+        return {}
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens - base.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens - base.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens - base.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens - base.cache_write_tokens,
+        "treadle.usage.usd": None if usage.usd is None else usage.usd - (base.usd or 0.0),
+    }
+
+
+def _known(facts: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if value is not None}
