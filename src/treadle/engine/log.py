@@ -71,13 +71,15 @@ class Log:
             await asyncio.shield(self._writer)
 
     def _flush(self) -> None:
-        if self._due and self._lease:
-            self._due.cancel()
-            self._due = None
-            if self._writer or not (batch := self.tree.events[self._stored :]):
-                return None
-            if not _durable(batch) and self._lease.append_now(batch, self._standing()):
-                return self._announce(batch)
+        if not (self._due and self._lease):
+            return
+        self._due.cancel()
+        self._due = None
+        if self._writer or not (batch := self.tree.events[self._stored :]):
+            return
+        if not _durable(batch) and self._lease.append_now(batch, self._standing()):
+            self._announce(batch)
+        else:
             self._writer = asyncio.ensure_future(self._write(self._lease))
             self._writer.add_done_callback(lambda task: task.cancelled() or task.exception())
 
