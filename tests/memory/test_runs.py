@@ -111,6 +111,14 @@ async def test_what_bears_on_the_task_is_recalled_unasked(opened, local, path):
     assert "The cat is called Tom" in shown and "red" not in shown
 
 
+async def test_answers_in_the_scratchpad_do_not_crowd_out_what_is_recalled(local):
+    local.add("The cat is called Tom, says the doctor")
+    for number in range(5):
+        await Agent(Script([f"answer {number}"]), memory=local).run("my kitten")
+    shown = await briefing(local, "my kitten")
+    assert "called Tom" in shown and shown.count("answer 4") == 1
+
+
 async def test_a_second_process_recalls_from_a_question_with_no_shared_keyword(path):
     pytest.importorskip("onnxruntime")
     observe = """
@@ -126,7 +134,8 @@ Agent(model, tools=[read], memory=sys.argv[1]).run_sync("Read on", id="earlier")
     subprocess.run([sys.executable, "-c", observe, path], check=True)
     model = Script([call("memory_search", query="Which foods must she avoid?", limit=1), "ok"])
     with Memory(path) as memory:
-        [found] = results(await Agent(model, memory=memory).run("Plan dinner"))
+        [found] = results(await Agent(model, memory=memory).run("Who owes us money?"))
+    assert "Invoice 2291" in model.requests[0].instructions
     assert "peanut allergy" in found and 'run="earlier"' in found and "keyword" not in found
 
 

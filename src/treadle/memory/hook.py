@@ -34,8 +34,8 @@ OWN_TOOLS = ("memory_set", "memory_get", "memory_forget", "memory_search")
 PLANNING = ("write_plan", "plan_item")
 """The planner's sub-agents. What they observe is kept, but their answers are only steps to the run's own."""
 MAX_OBSERVATION = 100_000
-RELEVANT = 0.25
-"""The least score of a passage that is recalled unasked."""
+RELEVANT = 0.15
+"""The least score of a passage that is recalled unasked. A true match with no shared word can be this low."""
 
 
 class Learned:
@@ -130,8 +130,9 @@ class Remembering(Hook):
         hits: list[Recollection] = []
         caveat = ""
         if self._unasked and context.task.strip():
-            hits, caveat = await self.search(context, scope, context.task, self._unasked, seconds=2)
-            hits = [hit for hit in hits if hit.score >= RELEVANT and hit.text not in pad]
+            spare = min(len(notes), 50)  # Answers that the scratchpad shows must not use up the places.
+            hits, caveat = await self.search(context, scope, context.task, self._unasked + spare, seconds=2)
+            hits = [hit for hit in hits if hit.score >= RELEVANT and hit.text not in pad][: self._unasked]
         text = f"Facts: {len(facts)}. Scratchpad: {len(pad)} characters. Recalled: {len(hits)}. {caveat}"
         context.note(NAME, text.strip(), scope=scope, instructions=redact(prompts.briefing(facts, pad, hits)))
 

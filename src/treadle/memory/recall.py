@@ -70,7 +70,7 @@ class Recall:
     def vector(self, query: str) -> Any:
         """The query's vector, after `index`; or `None`, if there is nothing to compare it with."""
         try:
-            return self._embed([query])[0] if self._id and self.by_meaning else None
+            return self._embed([query])[0] if self._id else None
         except _EmbedderFailed:
             return None
 
@@ -168,7 +168,8 @@ class Recall:
         return self.store.run("", work, "write")
 
     def _embed(self, texts: list[str]) -> Any:
-        assert self.embedder is not None
+        if self.embedder is None or not self.by_meaning:  # It may have failed while this thread waited.
+            raise _EmbedderFailed
         with extra("memory"):
             import numpy as np
         try:
@@ -177,7 +178,10 @@ class Recall:
             raise
         except Exception as error:
             self._retry_at = time.monotonic() + RETRY_SECONDS
-            log.warning("Recall is by keyword for now, as the embedder failed: %s", redact(repr(error)))
+            log.warning(
+                "Recall is by keyword for now, as the embedder failed: %s. Check embedder=, or pass None.",
+                redact(repr(error)),
+            )
             raise _EmbedderFailed from error
         try:
             vectors = np.array(list(given), dtype="<f4")
