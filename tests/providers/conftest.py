@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -20,6 +21,13 @@ def no_ambient_settings(monkeypatch):
 def server():
     with Server() as server:
         yield server
+
+
+@pytest.fixture
+def dead_url():
+    with socket.socket() as unused:  # Bound, so that nothing else takes the port, but not listening.
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
 @pytest.fixture(params=PROTOCOLS, ids=repr)

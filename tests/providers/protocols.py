@@ -197,6 +197,11 @@ class Responses(Protocol):
             body,
         )
         assert body["store"] is False
+        assert body.get("max_output_tokens", 16) >= 16
+        for item, before in zip(body["input"], [{}, *body["input"]], strict=False):
+            assert "id" not in item or item["type"] == "reasoning" or "id" in before
+        asked, answered = ([row[1] for row in self.history(body) if row[0] == k] for k in ("call", "result"))
+        assert asked == answered
         kinds = [item.get("type") for item in body["input"]]
         for kind, following in zip(kinds, [*kinds[1:], None], strict=True):
             assert kind != "reasoning" or following in ("reasoning", "message", "function_call")
@@ -290,6 +295,15 @@ class Anthropic(Protocol):
             else params.MessageCreateParamsNonStreaming,
             body,
         )
+        if budget := body.get("thinking", {}).get("budget_tokens"):
+            assert 1024 <= budget < body["max_tokens"]
+            opening = None  # The first reply since the user last spoke without a result.
+            for turn in body["messages"]:
+                if turn["role"] == "assistant":
+                    opening = opening or turn
+                elif turn["content"][0]["type"] != "tool_result":
+                    opening = None
+            assert opening is None or opening["content"][0]["type"].endswith("thinking")
         waiting = []
         for position, turn in enumerate(body["messages"]):
             blocks = turn["content"]
@@ -318,6 +332,8 @@ class Gemini(Protocol):
             next((part for part in parts if "functionCall" in part), parts[-1])["thoughtSignature"] = (
                 "U0lHTkVE"
             )
+        elif calls and not cut:  # Gemini 3 signs the first call of every reply.
+            parts[-len(calls)]["thoughtSignature"] = "U0lHTkVE"
         usage = {
             "promptTokenCount": 100,
             "cachedContentTokenCount": 40,
@@ -376,6 +392,7 @@ class Gemini(Protocol):
             results = [part["functionResponse"] for part in turn["parts"] if "functionResponse" in part]
             assert [(result.get("id"), result["name"]) for result in results] == waiting
             calls = [part for part in turn["parts"] if "functionCall" in part]
+            assert not calls or "thoughtSignature" in calls[0]
             waiting = [(part["functionCall"].get("id"), part["functionCall"]["name"]) for part in calls]
             role = turn["role"]
 

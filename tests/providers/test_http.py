@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import itertools
-import socket
 import time
 import traceback
 import warnings
@@ -36,13 +35,6 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.005)
-
-
-@pytest.fixture
-def dead_url():
-    with socket.socket() as unused:  # Bound, so that nothing else takes the port, but not listening.
-        unused.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
 def error(message, **fields):

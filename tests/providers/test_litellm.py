@@ -58,6 +58,15 @@ async def test_errors_are_classified_after_one_attempt(protocol, model, server):
         assert KEY not in str(caught.value)
 
 
+async def test_claudes_thinking_budget_stays_below_a_lowered_limit(server):
+    server.script(ANTHROPIC.reply("ok"))
+    model = load_model(NAMES[ANTHROPIC], base_url=server.url, api_key=KEY, reasoning_effort="high")
+    for limit, budget in [(None, 15_000), (4000, 2000), (1000, None)]:
+        await model.reply(ASK.replace(max_tokens=limit))
+        ANTHROPIC.check(body := server.requests[-1].body)
+        assert body.get("thinking", {}).get("budget_tokens") == budget
+
+
 @pytest.mark.parametrize("end", ["close", "drop"])
 async def test_a_cut_stream_is_no_answer(protocol, model, server, end):
     server.script(Answer(events=protocol.reply("Hello", stream=True).events[:-3], end=end))

@@ -3,17 +3,19 @@
 import json
 import random
 import re
+from functools import partial
 from itertools import pairwise
 
+import msgspec
 import pytest
-from msgspec.structs import replace
 
 from tests.conftest import SHARED, needs_shared
 from tests.providers.protocols import ANTHROPIC, CHAT, GEMINI, RESPONSES
 from tests.providers.server import Answer, Server
+from treadle import Agent, Tool
 from treadle.core.errors import ModelError
 from treadle.core.events import ReasoningDelta, TextDelta
-from treadle.core.messages import Request, ToolResult, User
+from treadle.core.messages import Request, User
 from treadle.providers import load_model
 from treadle.providers.services import SERVICES
 
@@ -45,7 +47,7 @@ def recording(path, server):
         and SERVICES[data["provider"]].protocol == "chat"
     ):
         prefix = data["provider"]
-    return load_model(f"{prefix}:recorded", base_url=server.url, price=0, context_window=9999), data[
+    return load_model(f"{prefix}:recorded", base_url=server.url, price=0, context_window=10**6), data[
         "exchanges"
     ]
 
@@ -133,34 +135,60 @@ def follow_ups(exchanges):
             yield before, after["request"]["body"]
 
 
+def tools_that_give(calls, texts):
+    due = [(call["name"], call["arguments"], text) for call, text in zip(calls, texts, strict=True)]
+
+    async def give(name, /, **arguments):
+        due.remove(row := next(row for row in due if row[:2] == (name, arguments)))
+        return row[2]
+
+    return [Tool(name, "", {"type": "object"}, partial(give, name)) for name in {row[0] for row in due}]
+
+
 @each(lambda exchanges: any(follow_ups(exchanges)))
-async def test_a_follow_up_carries_what_the_accepted_one_did(path, server):
+async def test_an_agents_follow_up_carries_what_the_accepted_one_did(path, server):
     model, exchanges = recording(path, server)
     protocol = BY_FOLDER[path.parent.name]
     for exchange, accepted in follow_ups(exchanges):
-        server.script(answer(exchange))
-        reply = await model.reply(QUESTION)
-        theirs = list(protocol.history(accepted))
-        their_calls = [row for row in theirs if row[0] == "call"][-len(reply.tool_calls) :]
-        their_results = [row for row in theirs if row[0] == "result"][-len(reply.tool_calls) :]
-        # Where the provider gave no id, each client makes up its own.
-        calls = [
-            replace(call, id=call.id or row[1] or "")
-            for call, row in zip(reply.tool_calls, their_calls, strict=True)
-        ]
-        texts = {row[1]: row[2] for row in their_results}
-        results = [
-            ToolResult(c.id, texts.get(c.id, row[2]), name=c.name)
-            for c, row in zip(calls, their_results, strict=True)
-        ]
-        await model.reply(Request([User("Hello"), reply.replace(tool_calls=calls).message, *results]))
-        ours = list(protocol.history(server.requests[-1].body))
-        assert [row[2:] for row in ours if row[0] == "call"] == [row[2:] for row in their_calls]
-        assert [row[1] for row in ours if row[0] == "call"] == [call.id or None for call in calls]
-        assert [row[1:] for row in ours if row[0] == "result"] == [
-            (r.call_id or None, r.text) for r in results
-        ]
-        assert all(row[1] in (None, call.id) for call, row in zip(calls, their_calls, strict=True))
+        calls, theirs = exchange["expect"]["tool_calls"], list(protocol.history(accepted))
+        their_calls, their_results = (rows(theirs, kind)[-len(calls) :] for kind in ("call", "result"))
+        by_id = dict(their_results)
+        texts = [by_id[c[0]] if c[0] else r[1] for c, r in zip(their_calls, their_results, strict=True)]
+        server.script(answer(exchange), protocol.reply("Done."))
+        run = await Agent(model, tools=tools_that_give(calls, texts)).run("Hello")
+        assert run.output == "Done."
+        ours = list(protocol.history(server.requests[1].body))
+        ids = [row[0] for row in rows(ours, "call")]
+        assert [row[1:] for row in rows(ours, "call")] == [row[1:] for row in their_calls]
+        assert rows(ours, "result") == list(zip(ids, texts, strict=True))
+        for call, our_id, their_call in zip(calls, ids, their_calls, strict=True):
+            # Where the provider gave no id, each client makes up its own.
+            assert our_id == call["id"] == (their_call[0] or our_id) if call["id"] else our_id
         earlier = list(protocol.history(exchange["request"]["body"]))
         their_reasoning = [row for row in theirs if row[0] == "reasoning" and row not in earlier]
         assert [row for row in ours if row in their_reasoning] == their_reasoning
+
+
+def rows(history, kind):
+    return [row[1:] for row in history if row[0] == kind]
+
+
+HOSTS = {"venice": "https://api.venice.ai/api/v1"}  # Only named: nothing is sent.
+
+
+def test_no_recorded_request_was_billed_more_input_than_its_bound():
+    checked = 0
+    for path in FILES:
+        data = json.loads(path.read_bytes())
+        for exchange in data["exchanges"]:
+            if exchange["request"] and (billed := exchange["expect"].get("input_tokens")):
+                body = exchange["request"]["body"]
+                name = f"{PREFIXES.get(data['protocol'], data['protocol'])}:{body.get('model', 'gemini')}"
+                model = load_model(
+                    name, base_url=HOSTS.get(data["provider"]), reasoning=body.get("reasoning")
+                )
+                bounds = model.dialect.bounds
+                hidden = bounds.hidden_for_tools if body.get("tools") else bounds.hidden
+                assert billed <= len(msgspec.json.encode(body)) + hidden, path.name
+                checked += 1
+    assert checked > 300

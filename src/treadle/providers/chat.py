@@ -271,7 +271,7 @@ class Chat(Dialect):
 
     def user(self, message: User) -> list[Json]:
         text = said(message)
-        return [{"role": "user", "content": _parts(text, *message.images) if message.images else text}]
+        return [{"role": "user", "content": self._parts(text, *message.images) if message.images else text}]
 
     def assistant(self, message: Assistant) -> list[Json]:
         if not message.tool_calls and not message.text.strip():
@@ -288,8 +288,8 @@ class Chat(Dialect):
             if self._signs and not native:
                 item["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": UNSIGNED}}
         if (field := native.get("reasoning")) == "content":
-            thinking = {"type": "thinking", "thinking": _parts(message.reasoning)}
-            item["content"] = [thinking, *_parts(message.text)]
+            thinking = {"type": "thinking", "thinking": self._parts(message.reasoning)}
+            item["content"] = [thinking, *self._parts(message.text)]
         elif field:
             item[field] = message.reasoning
         elif self._reasons:  # DeepSeek and Kimi want it on every turn, and Kimi not empty.
@@ -309,7 +309,9 @@ class Chat(Dialect):
     def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
         id = self._id(message.call_id, turn)
         text = message.text or ("(see the images that follow)" if message.images else EMPTY)
-        later = _parts(f"Images from the result of call {id}:", *message.images) if message.images else []
+        later = (
+            self._parts(f"Images from the result of call {id}:", *message.images) if message.images else []
+        )
         return [{"role": "tool", "tool_call_id": id, "content": text}], later
 
     def tool(self, spec: ToolSpec) -> Json:
@@ -323,7 +325,7 @@ class Chat(Dialect):
             "json_schema": {"name": "answer", "strict": True, "schema": strict},
         }
 
-
-def _parts(text: str, *images: Image) -> list[Json]:
-    parts: list[Json] = [{"type": "text", "text": text}] if text else []
-    return parts + [{"type": "image_url", "image_url": {"url": image_url(image)}} for image in images]
+    def _parts(self, text: str, *images: Image) -> list[Json]:
+        parts: list[Json] = [{"type": "text", "text": text}] if text else []
+        detail = {"detail": "high"} if self._openai else {}  # The default has no bound in tokens.
+        return parts + [{"type": "image_url", "image_url": {"url": image_url(i)} | detail} for i in images]

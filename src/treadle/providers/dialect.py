@@ -123,18 +123,16 @@ class Dialect:
         return message.native.data if message.native and message.native.source == self.name else None
 
     def may_think(self, messages: Sequence[Message]) -> bool:
-        """Whether Claude takes a thinking budget here: not amid calls whose signed thinking is missing."""
-        amid_calls = False
+        """Whether Claude takes a thinking budget here: not amid calls that began without signed thinking."""
+        signed = True  # Of the earliest reply so far.
         for message in reversed(messages):
             if isinstance(message, Assistant):
                 if not message.tool_calls:
                     break
-                if self.own(message):
-                    return True
-                amid_calls = True
-            elif amid_calls and isinstance(message, User):
+                signed = bool(self.own(message))
+            elif not signed and isinstance(message, User):
                 break
-        return not amid_calls
+        return signed
 
     def weave(self, message: Assistant) -> Iterator[tuple[str, Json, Any]]:
         """A turn in the order that the model wrote it: each part's kind, native fields and content.

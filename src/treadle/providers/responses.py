@@ -185,4 +185,5 @@ def _pick(item: Json, *names: str) -> Json:
 
 def _parts(text: str, *images: Image) -> list[Json]:
     parts: list[Json] = [{"type": "input_text", "text": text}] if text else []
-    return parts + [{"type": "input_image", "image_url": image_url(i), "detail": "auto"} for i in images]
+    # At "auto" the newest models take a picture at its full size, which has no bound in tokens.
+    return parts + [{"type": "input_image", "image_url": image_url(i), "detail": "high"} for i in images]
