@@ -111,7 +111,7 @@ def _progress(name: str) -> Any:
             # The hub would show nothing in a log, where a silent download looks like a hang.
             seconds = 0.2 if sys.stderr.isatty() else 10
             options |= {"desc": name, "disable": not name.endswith(".safetensors"), "mininterval": seconds}
-            super().__init__(*args, **options)
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
     return Progress
 
