@@ -10,9 +10,8 @@ import pytest
 
 from tests.servers import free_port, require
 from tests.tools.calling import until, use
-from treadle.core.errors import ToolError
-from treadle.core.messages import Image
-from treadle.tools.mcp import MCP
+from treadle import MCP, Agent, Image, ToolError
+from treadle.testing import Script, call
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +40,15 @@ async def test_git(tmp_path):
         await use(tools, "git_add", repo_path=str(tmp_path), files=["new.txt"])
         await use(tools, "git_commit", repo_path=str(tmp_path), message="Greet")
         assert "Greet" in await use(tools, "git_log", repo_path=str(tmp_path))
+
+
+async def test_an_agent_uses_two_servers_from_a_file(tmp_path):
+    entry = {"command": require("mcp-server-time")}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"one": entry, "two": entry}}))
+    calls = [call("get_current_time", timezone="UTC"), call("two_get_current_time", timezone="Asia/Tokyo")]
+    run = await Agent(Script([calls, "Done."]), tools=MCP.from_file(tmp_path / "mcp.json")).run("When?")
+    zones = [json.loads(message.text)["timezone"] for message in run.messages if message.role == "tool"]
+    assert zones == ["UTC", "Asia/Tokyo"]
 
 
 @pytest.fixture(params=["stdio", "streamableHttp", "sse"])

@@ -38,7 +38,9 @@ class Process:
         if os.name == "posix":
             words = ["/bin/sh", "-c", SUPERVISOR, self._mark, *words]
         env = {**child_environment(), **env, self._mark: "1"}
-        self._parameters = StdioServerParameters(command=words[0], args=[*words[1:]], env=env, cwd=cwd)
+        self._parameters = StdioServerParameters(
+            command=words[0], args=[*words[1:]], env=env, cwd=cwd and str(cwd)
+        )
 
     @asynccontextmanager
     async def transport(self) -> AsyncIterator[Any]:
@@ -54,7 +56,9 @@ class Process:
 
     def last_words(self) -> str:
         """Its exit code if it has one, and the end of its stderr, as sentences to add to an error."""
-        text = redact(self._stderr.decode(errors="replace")).replace(f"{self._mark}: ", "")
+        text = re.sub(
+            rf"{self._mark}: (?:(?:line )?\d+: )?", "", redact(self._stderr.decode(errors="replace"))
+        )
         text = re.sub(r"\x1b\[[\d;]*\w|[^\S \t\n]|[\0-\x08\x0e-\x1f\x7f-\x9f]", "", text).strip()[-2000:]
         return (self._code and f" It exited with code {self._code}.") + (
             text and f" Its stderr ends:\n{text}"
