@@ -199,8 +199,8 @@ class Lease(Protocol):
         another owner by now, and `JournalError` if the events could not be stored.
         """
 
-    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
-        """`append`, not durable, if that needs no waiting. Never raises: after False, call `append`."""
+    def append_now(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> bool:
+        """`append`, if that keeps nobody waiting. Never raises: after False, `append` the same events."""
 
     async def release(self) -> None:
         """Give the run up. Never raises."""

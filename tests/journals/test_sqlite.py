@@ -1,5 +1,6 @@
 """A journal in a file: what is left on disk, and what happens when the file is not right."""
 
+import asyncio
 import os
 import random
 import sqlite3
@@ -8,9 +9,11 @@ from contextlib import closing
 
 import pytest
 
-from tests.journals.logs import ROOT, claim, log, own, process, store
+from tests.journals.logs import ROOT, RUNNING, claim, log, note, own, process, store, until
+from treadle import Agent, Limits, Tool
 from treadle.core.errors import ConfigError, JournalError, RunNotFound
 from treadle.journals import Journal
+from treadle.testing import Script, call
 
 SAMPLES = ROOT / "tests" / "samples"
 
@@ -213,3 +216,32 @@ async def test_a_forked_child_loses_nothing_when_its_parent_closes_the_file(path
     with process(FORKER, path) as child:
         assert child.wait(60) == 0
     assert [run.id for run in await Journal(path).runs()] == ["child, after", "child, before", "parent"]
+
+
+def hurried(lease, seq, durable=False):
+    """Whether an append needs no thread. The writer may take a moment to be seen as idle."""
+    return lambda: lease.append_now([note(seq)], RUNNING, durable=durable)
+
+
+async def test_the_event_loop_never_waits_for_a_lock_nor_syncs_among_other_runs(path):
+    lease = await own(journal := Journal(path))
+    await until(hurried(lease, 4))
+    with closing(sqlite3.connect(path, timeout=30)) as file, file:
+        file.execute("BEGIN IMMEDIATE")
+        assert not hurried(lease, 5)()
+    other = await own(journal, "other")
+    await until(hurried(lease, 5))
+    assert not hurried(lease, 6, durable=True)()
+    sql(path, f"DELETE FROM treadle_leases WHERE epoch = {lease.epoch}")
+    assert not hurried(lease, 6)()
+    await asyncio.gather(lease.release(), other.release())
+    assert len((await journal.get("run")).events) == 5
+    assert list(contents(path)) == ["runs.db"]
+
+
+async def test_the_write_ahead_log_stays_small_in_a_long_run(path):
+    model = Script([*(call("number", of=str(n)) for n in range(1000)), "Done."], context_window=10**9)
+    number = Tool("number", "A number.", {}, lambda of: of, validate=dict)
+    async with Agent(model, tools=[number], journal=path, limits=Limits(steps=1001)) as agent:
+        assert (await agent.run("Count.")).status == "done"
+        assert path.with_name("runs.db-wal").stat().st_size < 10 * 2**20

@@ -66,6 +66,8 @@ class Log:
 
     async def commit(self) -> None:
         """Wait until all events so far are stored. After one failure it always raises."""
+        if self._due and isinstance(self.tree.events[-1], CallStarted):
+            await asyncio.sleep(0)  # Calls that start together share one fsync.
         self._flush()
         if self._writer:
             await asyncio.shield(self._writer)
@@ -77,16 +79,17 @@ class Log:
         self._due = None
         if self._writer or not (batch := self.tree.events[self._stored :]):
             return
-        if not _durable(batch) and self._lease.append_now(batch, self._standing()):
+        if self._lease.append_now(batch, standing := self._standing(), durable=_durable(batch)):
             self._announce(batch)
         else:
-            self._writer = asyncio.ensure_future(self._write(self._lease))
+            self._writer = asyncio.ensure_future(self._write(self._lease, batch, standing))
             self._writer.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    async def _write(self, lease: Lease) -> None:
-        while batch := self.tree.events[self._stored :]:
-            await lease.append(batch, self._standing(), durable=_durable(batch))
+    async def _write(self, lease: Lease, batch: Sequence[Stored], standing: Standing) -> None:
+        while batch:
+            await lease.append(batch, standing, durable=_durable(batch))
             self._announce(batch)
+            batch, standing = self.tree.events[self._stored :], self._standing()
         self._writer = None
 
     def _standing(self) -> Standing:

@@ -32,7 +32,7 @@ RELEASE_SECONDS = 5.0
 """How long a run that has ended waits for its lease to go. After that, the lease expires by itself."""
 
 SMALL_BYTES = 2**16
-"""Up to this size, a write that waits for nothing may be done on the event loop."""
+"""Up to this size, a write may be done on the event loop."""
 
 _log = logging.getLogger("treadle")
 
@@ -120,26 +120,32 @@ class Lease:
         self.granted = True
         self.keeper.start()
 
-    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
+    def append_now(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> bool:
         def store(tables: Tables) -> bool:
             if small := len((batch := self._batch(events, standing)).data) <= SMALL_BYTES:
                 self._store(batch, tables)
             return small
 
+        if durable and len(_held) > 1:  # An fsync here would hold up the other runs.
+            return False
+        began = time.time()
         with suppress(TreadleError):  # `append` meets it again, and raises it.
-            if self.keeper.at_once(store):
+            if self.keeper.at_once(store, "durable" if durable else "write") and not self._stalled(began):
                 self._appended += events
                 return True
         return False
 
     async def append(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> None:
-        batch = self._batch(events, standing)
-        began = time.time()  # Not the monotonic clock, which stands still while a machine sleeps.
+        batch, began = self._batch(events, standing), time.time()
         await self.keeper.run(partial(self._store, batch), "durable" if durable else "write")
         self._appended += events
-        if time.time() - began > self.keeper.seconds / 2:
-            # A process that froze just after its commit must learn of a new owner before it starts a tool.
+        if self._stalled(began):
             await self.keeper.run(self._fence, "write")
+
+    def _stalled(self, began: float) -> bool:
+        """A process that froze just after its commit must learn of a new owner before it starts a tool."""
+        # Not the monotonic clock, which stands still while a machine sleeps.
+        return time.time() - began > self.keeper.seconds / 2
 
     def _batch(self, events: Sequence[Stored], standing: Standing) -> Batch:
         pending = []
@@ -148,8 +154,9 @@ class Lease:
         return Batch(events, Position(standing.status, standing.reason, standing.usage, pending))
 
     def _store(self, batch: Batch, tables: Tables) -> None:
-        self._fence(tables)
-        tables.append(self.id, batch)
+        if not tables.extend(self.id, batch, self.epoch, 0.6 * self.keeper.seconds):
+            self._fence(tables)
+            tables.append(self.id, batch)
 
     def _fence(self, tables: Tables) -> None:
         if not tables.renew(self.epoch, self.keeper.seconds):
@@ -202,8 +209,8 @@ class Keeper:
     async def run(self, work: Callable[[Tables], T], mode: Mode) -> T:
         return await self.database.wait(self.submit(work, mode))
 
-    def at_once(self, work: Callable[[Tables], T]) -> T | None:
-        return self.database.at_once(lambda connection: work(Tables(self.database, connection)))
+    def at_once(self, work: Callable[[Tables], T], mode: Mode) -> T | None:
+        return self.database.at_once(lambda connection: work(Tables(self.database, connection)), mode)
 
     def start(self) -> None:
         with _lock:

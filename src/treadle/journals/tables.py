@@ -144,23 +144,34 @@ class Tables:
                 *(batch.seq, batch.status, batch.standing),
             )
         else:
-            sql = "UPDATE treadle_runs SET updated = {now}, seq = ?, standing = ?%s WHERE id = ? AND seq = ?"
-            values = batch.seq, batch.standing
-            place = id, batch.first.seq - 1
-            # Setting the status rewrites its index, even if it stays the same.
-            moved = self._do(sql % "" + " AND status = ?", *values, *place, batch.status)
-            if not moved.rowcount:
-                moved = self._do(sql % ", status = ?", *values, batch.status, *place)
-        if moved.rowcount:
-            self._do(
-                "INSERT INTO treadle_batches VALUES ((SELECT number FROM treadle_runs WHERE id = ?), ?, ?)",
-                *(id, batch.seq, batch.packed()),
+            moved = self._do(
+                "UPDATE treadle_runs SET updated = {now}, seq = ?, status = ?, standing = ?"
+                " WHERE id = ? AND seq = ?",
+                *(batch.seq, batch.status, batch.standing, id, batch.first.seq - 1),
             )
+        if moved.rowcount:
+            self._insert(id, batch)
         elif self.read(id, batch.first.seq - 1) != _events.decode(batch.data):
             raise JournalError(
                 f"Event {batch.first.seq} does not follow on from what the journal {self._database.name} "
                 f"holds of run {id!r}. Resume the run, to go on from what is stored."
             )
+
+    def extend(self, id: str, batch: Batch, epoch: int, seconds: float) -> bool:
+        """The usual `append`, at half the cost: if the status stays, and the lease has `seconds` left."""
+        moved = self._do(
+            "UPDATE treadle_runs SET updated = {now}, seq = ?, standing = ?"
+            " WHERE id = ? AND seq = ? AND status = ?"
+            " AND (SELECT expires FROM treadle_leases WHERE epoch = ? {locked}) > {now} + ?",
+            *(batch.seq, batch.standing, id, batch.first.seq - 1, batch.status, epoch, seconds),
+        )
+        if moved.rowcount:
+            self._insert(id, batch)
+        return bool(moved.rowcount)
+
+    def _insert(self, id: str, batch: Batch) -> None:
+        sql = "INSERT INTO treadle_batches VALUES ((SELECT number FROM treadle_runs WHERE id = ?), ?, ?)"
+        self._do(sql, id, batch.seq, batch.packed())
 
     def delete(self, id: str) -> bool:
         self._do("DELETE FROM treadle_batches WHERE run = (SELECT number FROM treadle_runs WHERE id = ?)", id)
@@ -222,10 +233,8 @@ class Tables:
 
     def renew(self, epoch: int, seconds: float) -> bool:
         """Whether the lease still stands. If so, it cannot be taken until this transaction ends."""
-        sql = "SELECT expires - {now} FROM treadle_leases WHERE epoch = ? {locked}"
-        if (row := self._do(sql, epoch).fetchone()) and row[0] < 0.7 * seconds:
-            self.renew_all([epoch], seconds)
-        return bool(row)
+        renewed = self._do("UPDATE treadle_leases SET expires = {now} + ? WHERE epoch = ?", seconds, epoch)
+        return bool(renewed.rowcount)
 
     def renew_all(self, epochs: list[int], seconds: float) -> None:
         sql = "UPDATE treadle_leases SET expires = {now} + ? WHERE epoch IN {listed}"

@@ -118,7 +118,7 @@ class _Loan:
             await self._lease.append(events, standing, durable=durable)
             self._stored += events
 
-    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
+    def append_now(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> bool:
         if stored := self._lease.append_now(events, standing):
             self._stored += events
         return stored

@@ -93,8 +93,8 @@ class Database(ABC):
         await done
         return future.result()
 
-    def at_once(self, work: Callable[[Connection], T]) -> T | None:
-        """A short `"write"` on this thread, if that needs no waiting. If None, `run` it instead."""
+    def at_once(self, work: Callable[[Connection], T], mode: Mode) -> T | None:
+        """A short transaction on this thread, if nothing is in its way. If None, `run` it instead."""
         return None
 
     def disconnect(self) -> list[Future[None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sqlite3
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 from treadle.core.errors import TreadleError
@@ -17,15 +19,11 @@ from treadle.runtime.databases.crews import Crew
 
 _UNWRITABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
-_DIRECT = "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = ON"
+_CHECKPOINT_WRITES = 100
 
 _instances: WeakSet[SQLite] = WeakSet()
 _forking = threading.RLock()
 _paused = ExitStack()
-
-
-class _Connection(sqlite3.Connection):
-    durable: bool | None = None
 
 
 class SQLite(Database):
@@ -37,6 +35,7 @@ class SQLite(Database):
         super().__init__(str(path), schema)
         self.path = path
         self._direct: list[Connection] = []  # The connection of `at_once`, while there is one.
+        self._writes = itertools.count(1)
         with _forking:
             _instances.add(self)
 
@@ -48,17 +47,17 @@ class SQLite(Database):
             return isinstance(error, FileNotFoundError)
         return False
 
-    def at_once(self, work: Callable[[Connection], T]) -> T | None:
-        # Waking a thread costs more than the write. Locks, fsync and checkpoints stay with the writer.
+    def at_once(self, work: Callable[[Connection], T], mode: Mode) -> T | None:
+        # Waking a thread costs more than the write. The writer still waits for locks, and checkpoints.
         with self._lock:
-            if not (self._users and self._crews[1].waiting):
+            if not (self._users and self._crews[1].waiting and next(self._writes) % _CHECKPOINT_WRITES):
                 return None
             try:
                 if not self._direct:
-                    fresh = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
-                    self._direct.append(fresh.executescript(_DIRECT).connection)
+                    self._direct.append(self._connection(timeout=0, check_same_thread=False))
+                    self._direct[0].execute("PRAGMA wal_autocheckpoint = 0")
                 with self._direct[0] as connection:
-                    connection.execute("BEGIN IMMEDIATE")
+                    self._begin(connection, {mode})
                     return work(connection)
             except sqlite3.Error as error:
                 if _code(error) != sqlite3.SQLITE_BUSY:
@@ -81,11 +80,14 @@ class SQLite(Database):
             target.touch(0o600, exist_ok=False)
         if not self.path.is_file() or self.path.stat().st_size == 1:  # SQLite takes one byte for none.
             raise self._foreign()
-        return sqlite3.connect(self.path, timeout=1.0, isolation_level=None, factory=_Connection)
+        return self._connection(timeout=1.0)
+
+    def _connection(self, **options: Any) -> Connection:
+        connection = sqlite3.connect(self.path, isolation_level=None, **options)
+        connection.executescript("PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
+        return connection
 
     def _prepare(self, connection: Connection) -> None:
-        connection.execute("PRAGMA fullfsync = ON")
-        connection.execute("PRAGMA secure_delete = ON")
         if not self._blank(connection):
             return
         self.path.chmod(0o600)  # SQLite gives the -wal and -shm files the same mode.
@@ -112,9 +114,7 @@ class SQLite(Database):
         return False
 
     def _begin(self, connection: Connection, modes: set[Mode]) -> None:
-        if connection.durable != (durable := "durable" in modes):
-            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-            connection.durable = durable
+        connection.execute(f"PRAGMA synchronous = {'FULL' if 'durable' in modes else 'NORMAL'}")
         connection.execute("BEGIN" if "read" in modes else "BEGIN IMMEDIATE")
 
     def _patience(self, error: Exception, connected: bool) -> float:
