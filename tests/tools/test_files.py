@@ -67,6 +67,11 @@ async def test_a_range_of_lines_says_how_to_read_on(root, do):
         await do("read_file", path="a.txt", start=9)
 
 
+async def test_an_end_of_minus_one_is_the_last_line(root, do):
+    (root / "a").write_text("one\ntwo\n")
+    assert await do("read_file", path="a", end=-1) == "one\ntwo\n"
+
+
 async def test_long_files_and_long_lines_are_cut(root, do):
     make(root, {"long": "0123456789\n" * 50_000, "wide": "a" * 1_000_000 + "z"})
     assert (await do("read_file", path="long")).endswith(

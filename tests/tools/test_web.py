@@ -24,6 +24,7 @@ BODIES = {
     "undeclared": ("text/html", ARTICLE.encode()),
     "fragment": ("text/html", b"<p>Hello</p>"),
     "json": ("application/json", b'{"a": "<b>"}'),
+    "marked": ("text/plain; charset=utf-8", "\ufeffcafé".encode()),
     "pdf": ("application/pdf", b"%PDF-1.7"),
 }
 
@@ -53,7 +54,8 @@ async def site(monkeypatch):
                 ]
                 return http.json_response({"results": hits})
             case name if name in BODIES:
-                return http.Response(body=BODIES[name][1], headers={"Content-Type": BODIES[name][0]})
+                headers = {"Content-Type": BODIES[name][0], "Content-Security-Policy": "long " * 4_000}
+                return http.Response(body=BODIES[name][1], headers=headers)
         return http.Response(status=403)
 
     def resolve(host, port, *args, **kwargs):
@@ -82,6 +84,7 @@ async def test_a_page_comes_as_its_readable_text(site, page):
 async def test_other_text_comes_as_it_is(site):
     assert await fetch(site, "json") == '{"a": "<b>"}'
     assert await fetch(site, "fragment") == "Hello"
+    assert await fetch(site, "marked") == "café"
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "public-looking.test", "site.test@other.test"])

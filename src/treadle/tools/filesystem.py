@@ -45,7 +45,8 @@ def files(root: str | os.PathLike[str], *, approval: Approval = False) -> list[T
             end: The last line.
         """
         with _explained("read", path):
-            return _excerpt(finder.lines_of(finder.load(_inside(base, path))[0]), max(start, 1), end)
+            lines = finder.lines_of(finder.load(_inside(base, path))[0])
+            return _excerpt(lines, max(start, 1), None if end == -1 else end)  # Models write -1 for the last.
 
     def write_file(path: str, content: str) -> str:
         """Create a file and its folders, or replace all that it holds."""

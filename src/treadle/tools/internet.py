@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import json
 import socket
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from treadle.tools.roots import Approval
 
 MAX_BYTES = 3_000_000
 MAX_CHARACTERS = 200_000
+MAX_HEADER_BYTES = 65_536  # Real sites send security policies that pass aiohttp's own limit.
 MAX_REDIRECTS = 10
 MAX_RESULTS = 8
 HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; treadle)"}
@@ -45,7 +47,7 @@ def web(
         searxng: The URL of a SearXNG server. Without it, the `ddgs` library asks public search engines.
         timeout: Seconds for one fetch or search.
     """
-    with extra("web"):
+    with extra("web"), warnings.catch_warnings(action="ignore"):  # It warns that SOCKS is missing.
         import trafilatura  # noqa: F401
     if not timeout > 0:
         raise ConfigError(f"The timeout of web must be above 0 seconds, not {timeout!r}.")
@@ -114,7 +116,9 @@ async def _get(url: URL, allowed: bool | Collection[str]) -> _Page:
         return socket.socket(family, kind, protocol)
 
     connector = aiohttp.TCPConnector(resolver=aiohttp.ThreadedResolver(), socket_factory=guarded)
-    async with aiohttp.ClientSession(connector=connector, headers=HEADERS) as session:
+    async with aiohttp.ClientSession(
+        connector=connector, headers=HEADERS, max_line_size=MAX_HEADER_BYTES, max_field_size=MAX_HEADER_BYTES
+    ) as session:
         for _ in range(MAX_REDIRECTS + 1):
             if url.scheme not in ("http", "https") or not url.host:
                 raise ValueError(f"{clip(str(url), 200)} is no http or https URL")
@@ -138,8 +142,9 @@ def _readable(page: _Page) -> str:
     body, kind = page.body[:MAX_BYTES], page.media_type
     try:
         text = body.decode(page.charset or "undeclared", "replace")
-    except LookupError:
+    except (LookupError, UnicodeError):
         text = trafilatura.utils.decode_file(body)
+    text = text.removeprefix("\ufeff")
     if "\0" in text[:8000] or kind.startswith(("image/", "audio/", "video/", "application/pdf")):
         raise ValueError(f"it is {kind}, and only pages and text can be read")
     if "html" in kind:
