@@ -1,11 +1,11 @@
 """The table of commands."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from cyclopts import App, Group, Parameter
 
 import treadle
-from treadle.cli import chat, memory, records, screen, work
+from treadle.cli import chat, fleet, memory, records, screen, work
 
 app = App(
     name="treadle",
@@ -26,7 +26,7 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     screen.write(app.generate_completion(shell=shell).encode())
 
 
-_COMMANDS = {
+_COMMANDS: dict[str, list[Any]] = {
     "Work": [work.run, chat.chat, work.demo, work.resume, work.fork],
     "Journal": [
         records.runs,
@@ -37,6 +37,7 @@ _COMMANDS = {
         records.import_,
         records.delete,
     ],
+    "Fleet": [fleet.worker, fleet.submit],
     "More": [memory.app, completion],
 }
 for _title, _commands in _COMMANDS.items():

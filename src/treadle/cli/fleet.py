@@ -114,7 +114,7 @@ async def submit(
 
     loaded = load_agent(agent)
     client = Client(loaded, journal=journal, address=temporal, namespace=namespace, queue=queue)
-    flags = journal_flags(journal or (loaded.journal and loaded.journal._database.name))
+    flags = journal_flags(journal or (loaded.journal._database.name if loaded.journal else None))
     text = await inputs.task_from(task, True) if task == "-" else task
     async with client:
         run = await client.submit(text, id=id, limits=limits.limits())

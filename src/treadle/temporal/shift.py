@@ -119,11 +119,6 @@ class _Loan:
             self._stored += events
 
     def append_now(self, events: Sequence[Stored], standing: Standing, *, durable: bool) -> bool:
-        if stored := self._lease.append_now(events, standing):
-            self._stored += events
-        return stored
-
-    def append_now(self, events: Sequence[Stored], standing: Standing) -> bool:
         return False
 
     async def release(self) -> None:
