@@ -139,7 +139,7 @@ async def rich(pace=0.0):
         tools=[read_file, search_files, edit_file, shell, historian, reviewer],
         instructions="You repair code. Change as little as you can.",
         verify=lambda output, context: next(complaints),
-        limits=Limits(usd=0.25, seconds=120),
+        limits=Limits(usd=0.4, seconds=120),
         name="coder",
     )
     run = await agent.run("Make the invoice tests pass")

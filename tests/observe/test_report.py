@@ -108,7 +108,7 @@ async def test_spend_and_guards_are_those_of_the_run(show):
     page = await show(run)
     cost = f"${run.usage.usd:.4f}"
     assert (await texts(page, ".meter b"))[:3] == [cost, f"{run.usage.tokens:,}", "13"]
-    assert await texts(page, ".chart .head") == [f"Cost {cost} of $0.25", "Context size peak 19.6k of 32k"]
+    assert await texts(page, ".chart .head") == [f"Cost {cost} of $0.40", "Context size peak 19.6k of 32k"]
     assert await page.locator(".chart path.limit").count() == 2
     rows = await texts(page, "#steps > .entries > .step > summary")
     assert sum(float(re.search(r"\$([\d.]+)", row)[1]) for row in rows) == pytest.approx(
@@ -135,6 +135,7 @@ async def test_a_plan_shows_its_items_and_their_workers(show):
     page = await show(await planned())
     assert (await texts(page, "#plan summary"))[2] == "3 Compare them. after 1, 2 done"
     assert await texts(page, ".track .name") == ["agent", "write_plan", "plan_item", "plan_item"]
+    assert "Compare them." in await texts(page, ".lane .agent")
 
 
 async def test_a_forked_conversation_from_a_journal(show, tmp_path):
@@ -236,7 +237,7 @@ async def test_a_call_that_a_crash_cut_short_ends_where_the_log_does():
     crashed = await of_status("running")
     run = await Agent(Script("Unknown."), tools=[tool(lambda: None, name="hang")]).resume(crashed)
     html = render(run)
-    assert re.search(r'class="failed"[^>]*title="hang:  · 0 ms"', html) and "Resumed" in html
+    assert re.search(r'class="failed"[^>]*title="hang\(\) · 0 ms"', html) and "Resumed" in html
 
 
 async def test_a_key_in_the_task_is_hidden():

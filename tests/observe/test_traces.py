@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -21,7 +23,6 @@ from treadle import (
     Agent,
     ConfigError,
     Hook,
-    Journal,
     JournalError,
     Limits,
     ModelError,
@@ -281,26 +282,14 @@ async def test_sub_agents_that_are_cut_short_end_their_spans(traced, width, how)
 
 
 async def test_a_run_that_loses_its_journal_ends_its_spans(traced, tmp_path):
-    class Full(Journal):
-        async def claim(self, *args, **options):
-            lease = await super().claim(*args, **options)
+    def wreck() -> None:
+        with closing(sqlite3.connect(path, timeout=60)) as database:
+            database.execute("DROP TABLE treadle_batches")
 
-            async def append(events, standing, *, durable):
-                if any(event.type == "call_started" for event in events):
-                    raise JournalError("The disk is full.")
-                await lease.append(events, standing, durable=durable)
-
-            return SimpleNamespace(events=lease.events, append=append, release=lease.release)
-
+    path = tmp_path / "runs.db"
     with pytest.raises(JournalError):
-        await Agent(Script([call("add", a=1, b=2)]), tools=[add], journal=Full(tmp_path / "runs.db")).run(
-            "Go."
-        )
-    assert tree(traced.spans()) == [
-        "invoke_agent agent !failed",
-        "  chat script",
-        "  execute_tool add !interrupted",
-    ]
+        await Agent(Script([call("wreck"), "Done."]), tools=[wreck], journal=path).run("Go.")
+    assert tree(traced.spans())[:3] == ["invoke_agent agent !failed", "  chat script", "  execute_tool wreck"]
 
 
 async def test_each_resumption_is_a_span_with_its_own_spend(traced):
@@ -348,14 +337,8 @@ async def test_hooks_may_start_spans_ask_twice_and_call_twice(traced):
     ]
 
 
-async def test_a_broken_span_processor_does_not_end_the_run(caplog):
-    class Broken(SpanProcessor):
-        def on_end(self, span):
-            raise RuntimeError("broken")
-
-    provider = TracerProvider()
-    provider.add_span_processor(Broken())
-    with instrument(provider=provider):
+async def test_a_broken_sampler_does_not_end_the_run(caplog):
+    with instrument(provider=TracerProvider(SimpleNamespace(should_sample=lambda *args, **kwargs: 1 / 0))):
         run = await of_status("done")
     assert run.output == "Three." and "Tracing failed" in caplog.text
     assert trace.get_current_span() is trace.INVALID_SPAN

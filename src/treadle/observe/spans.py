@@ -43,7 +43,7 @@ class Spans:
     def __call__(self, event: ev.Stored) -> None:
         try:
             self._watch(event)
-        except Exception:  # A user's span processor must not end the run.
+        except Exception:  # A user's sampler or processor must not end the run.
             _logger.exception("Tracing failed in run %s.", self._run_id)
 
     def _watch(self, event: ev.Stored) -> None:
@@ -174,10 +174,7 @@ class Spans:
         span.set_attributes(_known(facts | {"error.type": error}))
         if error:
             span.set_status(StatusCode.ERROR, content.text(why) if why and self._with_content else error)
-        try:
-            span.end()
-        except Exception:
-            _logger.exception("Tracing failed in run %s.", self._run_id)
+        span.end()
 
 
 def _usage(usage: Usage | None, base: Usage = Usage()) -> dict[str, Any]:  # noqa: B008

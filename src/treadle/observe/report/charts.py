@@ -101,7 +101,7 @@ def meters(outline: Outline) -> Iterator[Meter]:
         elif (limit := state.limits.get(key)) is None:
             yield Meter(key, title, show(total), "no limit")
         else:
-            part = "last message" if outline.messages > 1 else "without sub-agents"
+            part = "last message" if outline.messages > 1 else "main agent"
             caption = f"of {show(limit)}" if counted == total else f"{show(counted)} of {show(limit)}, {part}"
             yield Meter(
                 key, title, show(total), caption, round(100 * counted / limit) if counted < limit else 100

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from treadle.core.events import Stored, encode
-from treadle.core.messages import Image, ToolCall
+from treadle.core.messages import Image
 from treadle.core.text import clean, clip
 from treadle.runtime.keys import redact
 
@@ -61,12 +61,6 @@ def line(text: str, limit: int = 160) -> str:
     return words if len(words) <= limit else words[:limit].rstrip() + "…"
 
 
-def gist(call: ToolCall) -> str:
-    values = call.arguments.values()
-    texts = (each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in values)
-    return line(call.malformed or ", ".join(texts))
-
-
 def dollars(usd: float) -> str:
     places = 2 if usd >= 1 or round(usd, 2) == round(usd, 7) else 4 if usd >= 0.0005 else 6
     return f"${usd:,.{places}f}"
@@ -99,7 +93,6 @@ def date(at: float) -> str:
 
 FILTERS: dict[str, Callable[..., str]] = {
     "line": line,
-    "gist": gist,
     "dollars": dollars,
     "count": count,
     "duration": duration,

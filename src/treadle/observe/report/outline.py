@@ -11,6 +11,7 @@ from treadle.core import wording
 from treadle.core.messages import Image, Reply, ToolCall, ToolResult
 from treadle.core.state import USER, Tree
 from treadle.core.usage import Usage
+from treadle.observe.report.display import line
 
 
 @dataclass(eq=False)
@@ -36,6 +37,13 @@ class Call:
     decision: ev.Decided | None = None
     result: ToolResult | None = None
     agent: Agent | None = None
+    item: ev.PlanItem | None = None  # The part of a plan that it works on.
+
+    @property
+    def gist(self) -> str:
+        values = self.call.arguments.values()
+        texts = (each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in values)
+        return line(self.item.task if self.item else self.call.malformed or ", ".join(texts))
 
 
 @dataclass(eq=False)
@@ -181,7 +189,10 @@ class Outline:
         if event.request:
             step.usage, step.sent = step.usage + event.reply.usage, event.reply.usage
         step.calls = [Call(f"{step.id}-{at}", call) for at, call in enumerate(event.reply.tool_calls)]
-        self.calls.update((each.call.id, each) for each in step.calls)
+        items = {item.id: item for item in self.tree.state(event.path).plan or ()}
+        for each in step.calls:
+            self.calls[each.call.id] = each
+            each.item = items.get(each.call.id.rpartition("-")[2]) if each.call.name == "plan_item" else None
 
     def _call(self, event: ev.Stored) -> None:
         match event:

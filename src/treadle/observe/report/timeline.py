@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from treadle.observe.report.charts import round_step
-from treadle.observe.report.display import duration, gist, line
-from treadle.observe.report.outline import Agent, Outline, Span, Step
+from treadle.observe.report.display import duration, line
+from treadle.observe.report.outline import Agent, Call, Outline, Span, Step
 
 T = TypeVar("T")
 
@@ -63,12 +63,7 @@ def _tracks(agents: list[Agent], depth: int) -> Iterator[Track]:
         for step in steps
         for span, request in zip(step.spans, step.requests, strict=True)
     ]
-    tools = [
-        _bar(span, "agent" if each.agent else "tool", each.id, name, f"{name}: {gist(each.call)}")
-        for each in calls
-        for name in [line(each.call.name, 64)]
-        for span in each.spans
-    ]
+    tools = [_call_bar(call, span) for call in calls for span in call.spans]
     yield Track(agents[0].name, depth, *(_rows((bar.span, bar) for bar in bars) for bars in (model, tools)))
     team: dict[str, list[tuple[Span, Agent]]] = {}
     for call in calls:
@@ -78,6 +73,11 @@ def _tracks(agents: list[Agent], depth: int) -> Iterator[Track]:
     for namesakes in team.values():
         for row in _rows(namesakes):
             yield from _tracks(row, depth + 1)
+
+
+def _call_bar(call: Call, span: Span) -> Bar:
+    name, kind = line(call.call.name, 64), "agent" if call.agent else "tool"
+    return _bar(span, kind, call.id, call.gist if call.item else name, f"{name}({call.gist})")
 
 
 def _bar(span: Span, kind: str, target: str, label: str, title: str) -> Bar:
