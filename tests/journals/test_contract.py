@@ -68,7 +68,7 @@ async def test_an_unknown_run_is_named_in_the_error(journal):
 
 
 async def test_bad_arguments_are_refused(journal, location):
-    for id in ("", "nul\0", "\ud800", "x" * 513, 7):
+    for id in ("", "nul\0", "\ud800", "x" * 201, 7):
         with pytest.raises(ConfigError, match="cannot be a run's id"):
             await own(journal, id)
     with pytest.raises(ConfigError, match="paused"):
@@ -77,7 +77,7 @@ async def test_bad_arguments_are_refused(journal, location):
         await journal.runs(limit=-1)
     with pytest.raises(ConfigError, match="lease"):
         Journal(location, lease=0)
-    await store(journal, "🧵" * 512)
+    await store(journal, "🧵" * 200)
 
 
 async def test_a_claim_that_writes_nothing_leaves_nothing(journal):

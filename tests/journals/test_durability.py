@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from tests.journals.logs import ROOT, ask, freeze, nobody_owns, process, until
-from treadle import Agent, Journal, JournalError, Limits, tool
+from treadle import Agent, ConfigError, Journal, JournalError, Limits, tool
 from treadle.testing import Script, call
 
 WORKER = """
@@ -146,6 +146,16 @@ async def test_a_file_that_is_no_journal_stops_a_run_before_it_costs_anything(tm
     with pytest.raises(JournalError, match="not a treadle journal"):
         await Agent(model, journal=path).run("Hi.")
     assert (model.requests, path.read_text()) == ([], "My notes.")
+
+
+async def test_an_agent_that_lacks_a_pending_tool_changes_nothing(journal):
+    paid = []
+    paused, rows = await payer(journal, paid, approval=True).run("Pay.", id="run"), await journal.runs()
+    with pytest.raises(ConfigError, match="Add 'pay' to tools"):
+        await Agent(Script([]), journal=journal).resume("run", approve=paused.pending)
+    assert ((await journal.get("run")).events, await journal.runs()) == (paused.events, rows)
+    run = await payer(journal, paid, approval=True).resume("run", approve=paused.pending)
+    assert (run.status, paid) == ("done", [1])
 
 
 async def test_a_live_run_is_cancelled_and_followed_from_elsewhere(location):

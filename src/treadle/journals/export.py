@@ -88,7 +88,7 @@ def read(path: str | os.PathLike[str]) -> Run[Any]:
     except OSError as error:
         raise JournalError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
-        raise JournalError(f"{path} is not UTF-8 text. Name a file that `treadle export` wrote.") from None
+        raise JournalError(f"{path} is not UTF-8 text. Save it as UTF-8, or export the run again.") from None
 
 
 def _lines(file: TextIO, path: object) -> Iterator[tuple[int, str]]:
@@ -156,7 +156,10 @@ def _nesting(line: str) -> int:
 
 
 def _foreign(path: object) -> JournalError:
-    return JournalError(f"{path} is not an exported run. Name a file that `treadle export` wrote.")
+    return JournalError(
+        f"{path} is not an exported run: its first line is no header like "
+        '{"format":"treadle-run","version":1,...}. Name a file that `treadle export` wrote.'
+    )
 
 
 def _damaged(path: object, how: str) -> JournalError:

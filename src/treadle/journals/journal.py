@@ -14,7 +14,7 @@ from treadle import ports
 from treadle.core.errors import ConfigError, JournalError, RunNotFound
 from treadle.core.events import Status, Stored
 from treadle.core.run import Run
-from treadle.core.text import clean, clip
+from treadle.core.text import clip
 from treadle.journals import export
 from treadle.journals.leases import Keeper, Lease, busy, end_as_cancelled, is_live
 from treadle.journals.schema import SCHEMA
@@ -24,7 +24,7 @@ from treadle.runtime.threads import in_thread
 
 T = TypeVar("T")
 
-ID_CHARACTERS = 512
+ID_CHARACTERS = 200
 
 
 class Journal:
@@ -192,7 +192,7 @@ class Journal:
         elif not _is_id(run_id):
             raise ConfigError(
                 f"{clip(repr(run_id), 80)} cannot be a run's id. "
-                f"Use a string of 1 to {ID_CHARACTERS} characters, without NUL."
+                f"Use a string of 1 to {ID_CHARACTERS} printable characters."
             )
         lease = Lease(self._keeper, run_id, on_cancel)
         await lease.take(create=create)
@@ -212,4 +212,4 @@ class Journal:
 
 
 def _is_id(id: object) -> bool:
-    return isinstance(id, str) and 0 < len(id) <= ID_CHARACTERS and "\0" not in id and clean(id) == id
+    return isinstance(id, str) and 0 < len(id) <= ID_CHARACTERS and id.isprintable()

@@ -129,7 +129,7 @@ class Lease:
         if durable and len(_held) > 1:  # An fsync here would hold up the other runs.
             return False
         began = time.time()
-        with suppress(TreadleError):  # `append` meets it again, and raises it.
+        with suppress(Exception):  # `append` meets it again, and raises it.
             if self.keeper.at_once(store, "durable" if durable else "write") and not self._stalled(began):
                 self._appended += events
                 return True
