@@ -2,11 +2,15 @@
 
 import json
 import os
+import pty
 import re
+import select
 import shlex
 import subprocess
 import sys
+import termios
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests.providers.server import Answer
@@ -122,3 +126,52 @@ class Cli:
 def suggested(done, start="To "):
     """The words of the command that was suggested."""
     return shlex.split(re.search(rf"{start}.*: treadle (.*)", done.stderr)[1])
+
+
+class Terminal:
+    """The command on a pseudo-terminal, as a person would run it."""
+
+    def __init__(self, cli, *words, columns=80, **options):
+        self._ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, columns))
+        options = {"stdin": theirs, "stdout": theirs, "stderr": theirs} | options
+        options["env"] = {"PROMPT_TOOLKIT_NO_CPR": "1", **options.get("env", {})}
+        self.process = cli.start(*words, **options)
+        os.close(theirs)
+        self._bytes, self._passed = b"", 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._ours)
+
+    @property
+    def raw(self):
+        with suppress(OSError):
+            while select.select([self._ours], [], [], 0)[0] and (data := os.read(self._ours, 65536)):
+                self._bytes += data
+        return self._bytes.decode(errors="ignore")
+
+    @property
+    def text(self):
+        return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", self.raw).replace("\r\n", "\n")
+
+    def expect(self, text):
+        """Wait for text that comes after whatever was expected last."""
+        try:
+            until(lambda: text in self.text[self._passed :])
+        except AssertionError:
+            raise AssertionError(f"{text!r} never came:\n{self.text}") from None
+        self._passed = self.text.index(text, self._passed) + len(text)
+
+    def answer(self, prompt, keys):
+        self.expect(prompt)
+        os.write(self._ours, keys.encode())
+
+    def wait(self):
+        until(lambda: self.raw is not None and self.process.poll() is not None)
+        assert "Traceback" not in self.text, self.text
+        return self.process.returncode

@@ -5,11 +5,12 @@ import logging
 import signal
 from collections.abc import Sequence
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnusedCliTokensError
 
 from treadle.cli import screen
 from treadle.cli.app import app
 from treadle.cli.outcome import FAILED, INTERRUPTED, WRONG_USAGE
+from treadle.cli.secrets import masked
 from treadle.core.errors import ConfigError, RunNotFound, TreadleError
 from treadle.runtime.threads import run_sync
 
@@ -24,7 +25,10 @@ def main(words: Sequence[str] | None = None) -> int:
         code = command(*bound.args, **bound.kwargs)
         return (run_sync(code) if inspect.iscoroutine(code) else code) or 0
     except CycloptsError as error:
-        screen.error(f"{error} See: {' '.join(['treadle', *(error.command_chain or ())])} --help")
+        advice = " Put quotes around text that has spaces." * isinstance(error, UnusedCliTokensError)
+        screen.error(
+            f"{masked(str(error))}{advice} See: {' '.join(['treadle', *(error.command_chain or ())])} --help"
+        )
         return WRONG_USAGE
     except (TreadleError, OSError) as error:
         screen.error(str(error))

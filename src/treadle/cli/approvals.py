@@ -28,7 +28,7 @@ def show_call(run: treadle.Run[Any], call: treadle.ToolCall, root: str | None, c
         return
     for name, value in call.arguments.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        screen.tell(f"  {name}: {text}".replace("\n", "\n    "), "", console)
+        screen.tell(f"  {name}: {text}".removesuffix("\n").replace("\n", "\n    "), "", console)
     if root and call.name == "shell":
         screen.tell(f"It would run in {root}, with no sandbox.", "dim", console)
 

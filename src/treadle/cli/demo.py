@@ -2,7 +2,7 @@
 
 from treadle.core.errors import ToolError
 
-TASK = "Look up the number for London, and add 100 to it."
+TASK = "Look up the number for London, add 100 to it, and report the sum."
 TOOLS = "(demo)"
 """Stands for these tools in a recipe. It is no path, so the run can be resumed after an upgrade."""
 

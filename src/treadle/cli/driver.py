@@ -56,7 +56,14 @@ class Driver:
         self.signal = None
         while True:
             run = await self._watch(stream, narrator)
-            if run.status != "paused" or self.signal or not (decision := await self._approver.decide(run)):
+            if run.status != "paused" or self.signal:
+                return run
+            try:
+                decision = await self._approver.decide(run)
+            except asyncio.CancelledError:  # A signal, while the question was open.
+                self.signal = signal.SIGTERM
+                return run
+            if not decision:
                 return run
             stream = self._agent.stream_resume(run.id, by=user(), **decision)
 
@@ -66,6 +73,8 @@ class Driver:
             with self._stopping(stream), suppress(RunFailed):
                 async with stream:
                     async for event in stream:
+                        if event.seq <= narrator.seen and not isinstance(event, ev.Delta):
+                            continue  # What a fork has copied.
                         if not self._introduced and isinstance(event, ev.Started | ev.Resumed):
                             self._introduce(stream.id, event)
                         if foot:

@@ -25,8 +25,8 @@ PATIENCE = 3.0
 
 async def task_from(argument: str | None, stdin: bool | None) -> str:
     """The task on the command line, followed by any piped input."""
-    task = "" if argument in (None, "-") else str(argument).strip()
-    wanted = stdin or argument == "-" or (stdin is None and not os.isatty(0))
+    task = (argument or "").strip()
+    wanted = stdin or (stdin is None and not os.isatty(0))
     piped = await _piped(None if stdin or not task else PATIENCE) if wanted else ""
     if not (task or piped.strip()):
         raise ConfigError('There is no task. Write treadle run "the task", or pipe one in.')

@@ -40,14 +40,13 @@ class Narrator:
         self._announced: set[str] = set()
         self._latest = ""  # The call on the line above, whose result needs no name.
         self._plan: dict[str, ev.PlanItem] = {}
-        self._seen = 0
+        self._failure = ""
+        self.seen = 0
         for event in earlier:
             self.tell(event, quietly=True)
 
     def tell(self, event: ev.Event, *, quietly: bool = False) -> None:
-        if event.seq <= self._seen:
-            return
-        self._seen = event.seq
+        self.seen = event.seq
         for kind, text in list(self._lines(event)):
             if not quietly:
                 self._print(event.path, kind, text)
@@ -81,7 +80,10 @@ class Narrator:
                 self._closing.add(event.path)
                 yield "limit", f"Stopping: {wording.why(event.reason)}."
             case ev.AttemptFailed() if event.kind != "interrupted":
-                yield "failed", event.error
+                # One that is not retried ends the run, which then says why.
+                news = event.kind not in ("auth", "bad_request") and event.error != self._failure
+                self._failure = event.error
+                yield "failed", event.error if news or self._full else f"The attempt failed ({event.kind})."
             case ev.Checked():
                 yield "verify", "Passed." if event.passed else event.complaint
             case ev.Compacted():

@@ -77,7 +77,7 @@ class Recipe:
 
     def flags(self) -> list[str]:
         """As on a command line, less any secrets."""
-        words = []
+        words: list[str] = []
         for name, value in self._public().items():
             for each in value if isinstance(value, list) else [value]:
                 words += [f"--{name}"] if each is True else [f"--{name}", each]

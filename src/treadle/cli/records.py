@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,7 +15,10 @@ from rich.text import Text
 
 from treadle.cli import outcome, screen
 from treadle.cli.approvals import show_call
+from treadle.cli.building import workspace
 from treadle.cli.options import JournalPath, Json, RunId, find_run, journal_flags, open_journal
+from treadle.cli.recipe import NO_RECIPE, recalled
+from treadle.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from treadle.journals import RunSummary
@@ -64,14 +68,14 @@ def _table(found: list[RunSummary]) -> None:
         rows.append(tuple(map(screen.one_line, cells)))  # type: ignore[arg-type]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     console = screen.out()
-    for row, run in zip(rows, [None, *found], strict=True):
+    for row, listed in zip(rows, [None, *found], strict=True):
         id, status, *numbers, task = row
         line = Text.assemble(
             f"{id:{widths[0]}}  ",
-            (f"{status:{widths[1]}}  ", outcome.COLORS.get(run.status, "yellow") if run else ""),
+            (f"{status:{widths[1]}}  ", outcome.COLORS.get(listed.status, "yellow") if listed else ""),
             *(f"{cell:>{width}}  " for cell, width in zip(numbers, widths[2:], strict=False)),
             task,
-            style="" if run else "bold",
+            style="" if listed else "bold",
         )
         if console.is_terminal:
             line.truncate(console.width, overflow="ellipsis")
@@ -111,8 +115,11 @@ async def show(
         events = [msgspec.json.decode(event.to_json()) for event in run.events]
         screen.write_json(outcome.as_json(run) | {"task": run.task, "events": events})
         return
+    root = None
+    with suppress(ConfigError):  # The folder of someone else's run is not looked into.
+        root = workspace(recalled(run, NO_RECIPE, trust=False)) if run.pending else None
     for call in run.pending:
-        show_call(run, call, None, console)
+        show_call(run, call, root, console)
     if run.status in ("done", "limit") or run.error:
         screen.write(f"\n{run.error or run.text}\n\n")
     for line in outcome.next_steps(run, journal_flags(journal)) if run.status != "running" else ():

@@ -41,7 +41,7 @@ class _Console(Console):
 
 @functools.cache
 def stdout() -> TextIO:
-    """The real stdout. From the first call on, all else that prints, such as a user's tool, goes to stderr."""
+    """The real stdout. From the first call on, all else that prints, such as a tool, goes to stderr."""
     file = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
     sys.stdout = sys.stderr

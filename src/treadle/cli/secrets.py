@@ -13,8 +13,8 @@ _SECRETS = [
     r"(://[^/\s:@]*:)[^/\s]+(?=@)",
     r"(https?://)[^/\s:@]+(?=@)",
     r"(https?://\S*?[/=])(?=[\w-]*\d)[\w-]{20,}",  # Some services put the key in the path.
-    rf"(\bBearer |\bBasic ){_VALUE}",
-    rf"({_NAME}=|{_NAME}: |\s--?[\w-]*{_NAME}\s+){_VALUE}",
+    rf"(\bBearer |: ?Basic ){_VALUE}",
+    rf"({_NAME}=|-{_NAME}: ?|Authorization: ?|\s--?[\w-]*{_NAME}\s+){_VALUE}",
 ]
 
 
