@@ -28,7 +28,16 @@ SIGNS = 2 + STEPS * (1 + 2 * len(TOOLS))  # In a run that is left alone.
 USD_IN, USD_OUT, LIMIT = 2.5, 10.0, 1.0
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["__main__", "aiohttp", "psycopg"])
+processes.set_forkserver_preload(
+    [
+        "aiohttp",
+        "psycopg",
+        "treadle.agent",
+        "treadle.journals",
+        "treadle.providers.hosted",
+        "treadle.tools.schema",
+    ]
+)
 
 
 def work(location, id, url, signs):
