@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -69,6 +70,8 @@ async def demo(
         model: The model to use.
     """
     recipe = await completed(Recipe(model=model, tools=[example.TOOLS]))
+    if model.split(":")[0] == "local" and limits.seconds is None:  # A busy processor can need over 300.
+        limits = replace(limits, seconds=1800)
     agent = build(recipe, open_journal(journal))
     stream = agent.stream(example.TASK, limits=limits.limits(), meta=recipe.meta())
     return await _drive(agent, recipe, stream, json, journal_flags(journal))
