@@ -159,16 +159,17 @@ def test_a_run_that_a_program_started_needs_its_agent(cli):
     @tool(approval=True)
     def refund(amount: int): ...
 
-    journal = cli.env["TREADLE_JOURNAL"] = str(cli.home / "app.db")
+    journal = cli.folder / "app.db"
     run = Agent(Script([scripted("refund", amount=5)]), tools=[refund], journal=journal).run_sync("go")
     cli.write(
         "app.py",
         "from treadle import Agent\nfrom treadle.testing import Script\n"
         "def refund(amount: int): return f'Refunded {amount}.'\n"
-        "agent = Agent(Script([lambda request: request.messages[-1].text] * 2), tools=[refund])",
+        "agent = Agent(Script([lambda request: request.messages[-1].text] * 2), tools=[refund],"
+        " journal='app.db')",
     )
     approve = "resume", run.id, "--approve", run.pending[0].id
-    assert "--agent" in cli(*approve, code=2).stderr
+    assert "--agent" in cli(*approve, "--journal", journal, code=2).stderr
     assert cli(*approve, "--agent", "app:agent").stdout == "Refunded 5.\n"
 
 

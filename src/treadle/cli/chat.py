@@ -13,9 +13,9 @@ from cyclopts import Parameter
 import treadle
 from treadle.cli import inputs, outcome, screen
 from treadle.cli.building import build, completed
-from treadle.cli.options import NO_LIMITS, JournalPath, LimitFlags, find_run, journal_flags, open_journal
+from treadle.cli.options import NO_LIMITS, JournalPath, LimitFlags, journal_flags, open_journal
 from treadle.cli.recipe import NO_RECIPE, Recipe, recalled
-from treadle.cli.work import Trust
+from treadle.cli.work import Trust, locate
 from treadle.core.errors import ConfigError
 from treadle.runtime.threads import in_thread
 
@@ -38,11 +38,14 @@ async def chat(
     from treadle.cli.driver import Driver
 
     screen.stdout()
-    store, flags, bounds = open_journal(journal), journal_flags(journal), limits.limits()
-    run = await find_run(store, resume) if resume else None
+    store, flags, bounds, run = open_journal(journal), journal_flags(journal), limits.limits(), None
+    recipe = recipe.anchored()
+    if resume:
+        store, run = await locate(resume, journal, recipe)
+        flags += [*recipe.flags(), *["--trust"] * trust]
     if run and "temporal" in run.meta:
         raise ConfigError(f"Workers drive run {run.id}. Talk to it with treadle resume --say.")
-    recipe = await completed(recalled(run, recipe.anchored(), trust=trust) if run else recipe.anchored())
+    recipe = await completed(recalled(run, recipe, trust=trust) if run else recipe)
     agent = build(recipe, store, steps=limits.steps, chat=True)
     typed, code = os.isatty(0) and inputs.attended(), 0
     async with Driver(agent, recipe, chat=True) as driver:
@@ -78,7 +81,9 @@ def _show(run: treadle.Run[Any], before: treadle.Usage) -> None:
     if run.error:
         screen.error(run.error)
     elif run.status == "cancelled":
-        screen.tell("Stopped. The conversation is kept.", "yellow")
+        screen.tell(
+            "Stopped. The conversation is kept. A request cut short counts at its worst case.", "yellow"
+        )
     elif run.status == "paused":
         screen.tell("Paused. A new message denies what waits.", "yellow")
     elif screen.out().is_terminal:

@@ -21,7 +21,7 @@ from treadle.cli.recipe import Recipe
 from treadle.core import events as ev
 from treadle.core.errors import RunFailed
 
-_UNITS = {"steps": "{:,} steps", "seconds": "{:,.12g} s", "tokens": "{:,.0f} tokens", "usd": "${:,.12g}"}
+_UNITS = {"steps": "{:,} steps", "seconds": "{:,.12g} s", "tokens": "{:,.0f} tokens", "usd": "${:,.2f}"}
 
 
 def user() -> str | None:
@@ -89,6 +89,8 @@ class Driver:
     def _introduce(self, id: str, event: ev.Started | ev.Resumed) -> None:
         self._introduced = True
         limits = [form.format(limit) for name, form in _UNITS.items() if (limit := event.limits.get(name))]
+        if 0 < (usd := event.limits.get("usd") or 0) != round(usd, 2):
+            limits[-1] = f"${usd:f}".rstrip("0")
         screen.tell(f"Run {id} on {self._name}, for up to {', '.join(limits)}")
 
     @contextmanager

@@ -29,7 +29,9 @@ async def task_from(argument: str | None, stdin: bool | None) -> str:
     wanted = stdin or (stdin is None and not os.isatty(0))
     piped = await _piped(None if stdin or not task else PATIENCE) if wanted else ""
     if not (task or piped.strip()):
-        raise ConfigError('There is no task. Write treadle run "the task", or pipe one in.')
+        raise ConfigError(
+            'There is no task. Write treadle run "the task" and then any flags, or pipe one in.'
+        )
     return "\n\n".join(filter(None, [task, piped.lstrip("\n").rstrip()]))
 
 

@@ -44,8 +44,8 @@ class Foot:
             self._text = self._reasoning = ""
             self._doing = "thinking" if isinstance(event, ev.Requested) else "working"
             self._since = time.monotonic()
-            if not isinstance(event, ev.Requested):  # An open attempt counts at its worst case.
-                self._spent = str(self._stream.run._tree.root.total)
+            # Unlike `usage`, this leaves out what open attempts have only reserved.
+            self._spent = str(sum(self._stream.run.usage_by_agent.values(), treadle.Usage()))
         self._live.start()  # Not before the first event: a model's download shows progress of its own.
 
     def close(self) -> None:

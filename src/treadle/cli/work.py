@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import treadle
 from treadle.cli import demo as example
 from treadle.cli import inputs, screen
 from treadle.cli.building import build, completed
+from treadle.cli.loading import load_agent
 from treadle.cli.options import (
     NO_LIMITS,
     JournalPath,
@@ -24,7 +26,7 @@ from treadle.cli.options import (
 )
 from treadle.cli.outcome import conclude
 from treadle.cli.recipe import NO_RECIPE, Recipe, recalled
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, RunNotFound
 
 Say = Annotated[str | None, Parameter(allow_leading_hyphen=True, help="A message to add.")]
 Trust = Annotated[bool, Parameter(help="Accept the stored flags of a run that someone else started.")]
@@ -66,13 +68,17 @@ async def demo(
 ) -> int:
     """Watch a model look up a number and add 100 to it. Needs no key.
 
+    It gets 900 seconds, since a busy processor slows the local model several times.
+
     Args:
-        model: The model to use.
+        model: By default local, whose first use downloads about 6 GB.
     """
     recipe = await completed(Recipe(model=model, tools=[example.TOOLS]))
     if model.split(":")[0] == "local" and limits.seconds is None:  # A busy processor can need over 300.
         limits = replace(limits, seconds=1800)
     agent = build(recipe, open_journal(journal))
+    if limits.seconds is None:
+        limits = dataclasses.replace(limits, seconds=example.SECONDS)
     stream = agent.stream(example.TASK, limits=limits.limits(), meta=recipe.meta())
     return await _drive(agent, recipe, stream, json, journal_flags(journal))
 
@@ -106,8 +112,7 @@ async def resume(
 
     if reason and not deny:
         raise ConfigError("--reason goes with --deny. To tell the model something else, use --say.")
-    store, flags = open_journal(journal), journal_flags(journal)
-    found = await find_run(store, id)
+    (store, found), flags = await locate(id, journal, recipe), journal_flags(journal)
     wishes: dict[str, Any] = {
         "approve": approve or [],
         "deny": dict.fromkeys(deny or [], reason),
@@ -118,8 +123,9 @@ async def resume(
     if "temporal" in found.meta:
         from treadle.cli import fleet
 
-        if given := list(recipe.given()):
+        if given := sorted(recipe.given().keys() - {"agent"}):
             raise ConfigError(f"Workers drive run {found.id} with their own agent. Leave out --{given[0]}.")
+        flags += recipe.anchored().flags()
         return conclude(await fleet.hand_over(found, store, **wishes), json=json, flags=flags)
     if found.status == "done" and not (approve or deny or say):
         screen.tell("This run is done. To go on with it, add --say.")
@@ -152,14 +158,23 @@ async def fork(
     """
     from treadle.core.openings import through_step
 
-    store, flags = open_journal(journal), journal_flags(journal)
-    found = await find_run(store, id)
+    store, found = await locate(id, journal, recipe)
     kept = through_step(found.id, found.events, step)
     recipe = await completed(recalled(found, recipe.anchored(), trust=trust))
     agent = build(recipe, store, steps=limits.steps)
     meta = {key: value for key, value in found.meta.items() if key != "temporal"} | recipe.meta()
     stream = treadle.Stream[Any](agent._forker(found, step, say=say, meta=meta, limits=limits.limits()))
-    return await _drive(agent, recipe, stream, json, flags, kept)
+    return await _drive(agent, recipe, stream, json, journal_flags(journal), kept)
+
+
+async def locate(id: str, journal: str | None, recipe: Recipe) -> tuple[treadle.Journal, treadle.Run[Any]]:
+    """A run and its journal. One that a program started may be in the journal of its --agent."""
+    try:
+        return (store := open_journal(journal)), await find_run(store, id)
+    except RunNotFound:
+        if journal or not recipe.agent or not (own := load_agent(recipe.agent).journal):
+            raise
+    return own, await find_run(own, id)
 
 
 async def _drive(
