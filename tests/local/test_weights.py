@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import signal
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -45,7 +46,9 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         body = self.do_HEAD()
-        time.sleep(self.server.delay if self.path.endswith(".safetensors") else 0)
+        if self.path.endswith(".safetensors"):
+            self.server.sending.set()
+            time.sleep(self.server.delay)
         self.wfile.write(body)
 
     def log_message(self, *words):
@@ -57,6 +60,7 @@ def hub(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {file.name: file.read_bytes() for file in folder.iterdir()}
         server.sizes, server.delay, server.url = {}, 0, f"http://127.0.0.1:{server.server_port}"
+        server.sending = threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
@@ -75,6 +79,17 @@ def test_the_download_is_shown_takes_none_of_the_runs_time_and_happens_once(pyth
     assert error.startswith("Downloading acme/tiny (1 MB)")
     assert "100%" in error
     assert python(ASK, "local:acme/tiny").communicate(timeout=120) == ("Hé!\n", "")
+
+
+def test_an_interrupted_download_exits_and_is_finished_by_the_next_use(python, hub):
+    hub.delay = 600
+    listening = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    process = python(listening + ASK, "local:acme/tiny", HF_ENDPOINT=hub.url)
+    assert hub.sending.wait(120)
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate(timeout=120)[1]
+    hub.delay = 0
+    assert python(ASK, "local:acme/tiny", HF_ENDPOINT=hub.url).communicate(timeout=120)[0] == "Hé!\n"
 
 
 def test_offline_there_is_one_message(python):
