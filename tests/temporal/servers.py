@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.servers import free_port, require
 
 ROOT = Path(__file__).resolve().parents[2]
-TREADLE = [sys.executable, "-c", "from treadle.cli import main; raise SystemExit(main())"]
+TREADLE = [sys.executable, "-m", "treadle"]
 
 
 def environment(**more):

@@ -188,10 +188,18 @@ async def test_a_terminated_workflow_is_reported_and_replaced(fleet):
         assert (await client.wait("r")).output == "Hello"
 
 
+async def test_a_workflow_that_the_server_has_forgotten_is_reported(fleet, tmp_path):
+    await (client := fleet.client(Agent(by_step("Hello")))).submit("Greet", id="r")
+    await fleet.journal.export("r", path := tmp_path / "r.jsonl")
+    await fleet.journal.import_(path, id="copy")
+    with pytest.raises(TemporalError, match="no record of it"):
+        await client.wait("copy")
+
+
 async def test_a_worker_with_another_journal_is_reported(fleet, tmp_path):
     async with fleet.worker(agent := Agent(by_step("Hello")), journal=tmp_path / "other.db"):
         await (client := fleet.client(agent)).submit("Greet", id="r")
-        with pytest.raises(TemporalError, match=r"other\.db.*Give workers and clients one journal"):
+        with pytest.raises(TemporalError, match="Give workers and clients one journal"):
             await client.wait("r")
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
@@ -179,6 +181,18 @@ async def test_a_worker_that_temporal_takes_for_dead_loses_no_result(fleet, tmp_
     async with fleet.worker(agent := Agent(by_step(call("block"), echo), tools=[block]), grace=0):
         run = await (client := fleet.client(agent)).wait((await client.submit("Go")).id)
     assert (run.output, ran) == ("finished", [1])
+
+
+async def test_losing_the_lease_does_not_cancel_the_run(fleet, tmp_path):
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    async with fleet.worker(agent := Agent(by_step(call("hang"), echo), tools=[hang])):
+        await (client := fleet.client(agent)).submit("Go", id="r")
+        await first(client, "r", "call_started")
+        with closing(sqlite3.connect(tmp_path / "runs.db", timeout=30)) as database, database:
+            database.execute("DELETE FROM treadle_leases")  # As if another owner had come and gone.
+        assert "may have taken effect" in (await client.wait("r")).output
 
 
 async def test_5000_steps_and_a_result_of_5_mb_leave_the_history_small(fleet):

@@ -9,16 +9,19 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 import treadle
 from treadle.cli import inputs, screen
+from treadle.cli.building import DEFAULT_USD
 from treadle.cli.loading import load_agent, load_object
 from treadle.cli.options import NO_LIMITS, Json, LimitFlags, journal_flags
 from treadle.cli.outcome import INTERRUPTED, as_json, conclude
 from treadle.core.errors import ConfigError, RunFailed
+from treadle.core.limits import named
 from treadle.runtime.keys import redact
 
 if TYPE_CHECKING:
@@ -117,7 +120,7 @@ async def submit(
     flags = journal_flags(journal or (loaded.journal._database.name if loaded.journal else None))
     text = await inputs.task_from(task, True) if task == "-" else task
     async with client:
-        run = await client.submit(text, id=id, limits=limits.limits())
+        run = await client.submit(text, id=id, limits=_with_usual_ceiling(limits, loaded).limits())
         if wait:
             return conclude(await _watch(client, run), json=json, flags=flags)
     screen.write_json(as_json(run)) if json else screen.write(run.id)
@@ -148,6 +151,12 @@ async def cancel(run: treadle.Run[Any], journal: treadle.Journal) -> None:
         canceller = journal
     cancelled = await canceller.cancel(run.id)
     screen.tell(f"Cancelled run {run.id}." if cancelled else f"Run {run.id} had ended already.", "")
+
+
+def _with_usual_ceiling(limits: LimitFlags, agent: treadle.Agent[Any]) -> LimitFlags:
+    priced = all(model.price for member in agent._blueprint.team() for model in member.models)
+    unset = limits.usd is None and "usd" not in named(agent.limits)
+    return replace(limits, usd=DEFAULT_USD) if priced and unset else limits
 
 
 def _client_of(run: treadle.Run[Any], journal: treadle.Journal) -> Client[Any]:

@@ -223,21 +223,25 @@ class Client(Generic[T]):
                 )
 
     async def _loss(self, id: str) -> TemporalError:
-        """Returns only if the workflow ends before its run."""
+        """Returns only if the run's workflow is gone."""
         await asyncio.sleep(2)  # A short run is over by now.
         run = await self.journal.get(id)
+        here = (place := place_of(run)) and place.address == self._service.address
         while True:
             try:
                 await (await self._handle(run)).result()
             except WorkflowFailureError as error:
-                await asyncio.sleep(2)  # One that was cancelled ends its run about now.
-                return TemporalError(
-                    f"The workflow of run {id} has ended: {str(error.cause).rstrip('.')}. "
-                    f"To start another: treadle resume {id}"
-                )
-            except (TemporalError, RPCError):
-                pass  # The journal alone will do.
+                cause = str(error.cause).rstrip(".")
+                break
+            except (TemporalError, RPCError) as error:  # While the server is down, the journal will do.
+                if here and getattr(error, "status", None) == RPCStatusCode.NOT_FOUND:
+                    cause = f"the namespace {self._service.namespace} has no record of it"
+                    break
             await asyncio.sleep(10)
+        await asyncio.sleep(1)  # One that was cancelled ends its run about now.
+        return TemporalError(
+            f"The workflow of run {id} is gone: {cause}. To start another: treadle resume {id}"
+        )
 
     async def _handle(self, run: Run[Any]) -> WorkflowHandle[Any, Any]:
         return (await self._service.connect()).get_workflow_handle(self._address(run)[1])

@@ -52,6 +52,7 @@ def settings() -> ClientConnectConfig:
         cause = str(error).partition("\n")[0]  # The next lines quote the file, which may hold a key.
         raise ConfigError(f"Cannot read Temporal's settings: {cause}. Check TEMPORAL_*.") from None
     keys.remember(found.get("api_key", ""))
+    keys.remember(found.get("rpc_metadata", {}).get("authorization", ""))
     return found
 
 

@@ -128,7 +128,7 @@ class _Loan:
 class Shift:
     def __init__(self, agent: Agent[Any], journal: Journal, deps: Factory | None, patience: float) -> None:
         self._agent, self._journal, self._deps, self._patience = agent, journal, deps, patience
-        self._exits, self._loan = _Exits(), _Loan()
+        self._exits = _Exits()
 
     def leave(self) -> None:
         """Finish the requests and calls that are under way, and start no more."""
@@ -136,6 +136,9 @@ class Shift:
 
     async def work(self, id: str) -> Outcome:
         """Drive the run if it is running. Raises `RunBusy` and `JournalError`, and records all else."""
+        if self._exits.leaving:
+            return Outcome("running", wait=0)
+        self._loan = _Loan()  # Not the last try's, which takes a lost lease for a cancellation.
         lease = await self._loan.take(self._journal, id)
         try:
             run: Run[Any] = Run(id, lease.events)
@@ -161,11 +164,17 @@ class Shift:
                 f"{LOST_WORKERS} workers in a row were lost on the same step. "
                 "See whether a tool ends its process, then resume the run."
             )
-        async with asyncio.timeout(DEPS_SECONDS):
-            deps = await threads.call(self._deps, run) if self._deps else None
-        runner = self._agent._resumer(run, deps=deps)
+        runner = self._agent._resumer(run, deps=await self._make_deps(run))
         runner.blueprint, runner.store = self._exits.around(runner.blueprint), self._loan
         return await runner()
+
+    async def _make_deps(self, run: Run[Any]) -> Any:
+        try:
+            async with asyncio.timeout(DEPS_SECONDS):
+                return await threads.call(self._deps, run) if self._deps else None
+        except Exception as error:
+            cause = f"took over {DEPS_SECONDS} s" if isinstance(error, TimeoutError) else f"raised {error!r}"
+            raise TreadleError(f"The worker's deps factory {cause}.") from error
 
     async def _set_back(self, id: str, error: Exception) -> Outcome:
         """Note a failure that may pass, and say when to try again; or end the run as failed."""

@@ -121,8 +121,8 @@ class Worker:
                 await asyncio.sleep(pause := min(2 * pause, 0.5))
             return Outcome("running", wait=BUSY_SECONDS)
         except RunNotFound:
-            error = f"The worker's {self._journal!r} has no such run. Give workers and clients one journal."
-            _log.warning("run %s: %s", id, error)
+            error = "The worker's journal has no such run. Give workers and clients one journal."
+            _log.warning("run %s is not in %r", id, self._journal)
             return Outcome("missing", error=error)
         except JournalError as error:
             _log.warning("run %s waits for its journal: %s", id, error)
