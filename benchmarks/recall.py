@@ -4,6 +4,7 @@
 
 The words of memories and queries follow Zipf's law, so the keyword half meets common and rare ones. The
 embedder looks up random vectors of the default model's width, which leaves the query's embedding aside.
+The default model is timed by itself, on the passages of a page of the docs.
 Exits with 1 if a search of a SQLite file takes more than three times the scan.
 """
 
@@ -19,6 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from treadle.memory import Memory
+from treadle.memory.embedder import DEFAULT_MODEL, Onnx
+from treadle.memory.words import passages
 
 WIDTH, VOCABULARY, QUERIES = 384, 30_000, 200
 
@@ -59,11 +62,22 @@ def measure(location, count):
     return search / bare
 
 
+def embedding():
+    model = Onnx(DEFAULT_MODEL)
+    model(["Load it."])
+    page = (Path(__file__).parents[1] / "docs/memory.md").read_text(encoding="utf-8")
+    for what, texts in ("passage", [*passages(page)]), ("query", ["Which foods must Maria avoid?"] * 20):
+        start = time.process_time()
+        model(texts)
+        print(f"embedding a {what}: {1000 * (time.process_time() - start) / len(texts):.0f} ms of CPU")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--count", type=int, default=100_000)
     parser.add_argument("--store", help="a database in which the scope 'benchmark' may be filled and cleared")
     options = parser.parse_args()
+    embedding()
     with tempfile.TemporaryDirectory() as folder:
         ratio = measure(options.store or Path(folder, "memory.db"), options.count)
     sys.exit(ratio > 3 and not options.store)
