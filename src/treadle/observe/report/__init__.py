@@ -24,7 +24,7 @@ __all__ = ["notebook", "render"]
 def render(run: Run[Any]) -> str:
     """The whole report of a run of any status, as HTML. Write it as UTF-8."""
     outline = _outline(run)
-    style, script = (resources.files(__name__).joinpath(name).read_text() for name in ("page.css", "page.js"))
+    style, script = _asset("page.css"), _asset("page.js")
     return _template("page.html").render(
         run=run,
         outline=outline,
@@ -49,6 +49,10 @@ def _outline(run: Run[Any]) -> Outline:
             f"A report needs a Run, not a {type(run).__name__}. From an id: await journal.get(id)."
         )
     return Outline(run.events)
+
+
+def _asset(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
 @cache
