@@ -56,3 +56,17 @@ def assert_valid(messages):
             assert all(due) and len(set(due)) == len(due) and not seen & set(due)
             seen.update(due)
     assert not due
+
+
+def of_type(run, type):
+    return [event for event in run.events if event.type == type]
+
+
+def stateless(*turns):
+    """A model whose turn depends only on the request, so that any process can go on with its run."""
+
+    def turn(request):
+        chosen = turns[min(sum(message.role == "assistant" for message in request.messages), len(turns) - 1)]
+        return chosen(request) if callable(chosen) else chosen
+
+    return Script(itertools.repeat(turn))
