@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import itertools
 import random
+import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from treadle.core.events import AttemptFailed, Consulted, Delta, Requested, enco
 from treadle.core.messages import Reply, Request, User
 from treadle.core.text import clean
 from treadle.core.usage import Usage
-from treadle.engine.ceilings import MAX_TOKENS
+from treadle.engine.ceilings import MAX_TOKENS, Meter
 from treadle.engine.lane import Lane
 from treadle.ports import Emit, Provider
 from treadle.runtime.keys import redact
@@ -26,34 +27,43 @@ CLOSING_BYTES = 500
 
 
 async def consult(lane: Lane, request: Request) -> Reply:
-    """Try each model in order, then back off and try again those that may yet succeed."""
-    models, asked = list(lane.blueprint.models), request
-    errors: dict[Provider, ModelError] = {}
-    for round in itertools.count():
-        for model in list(models):
-            try:
-                return await (_queued if model.slots else _attempt)(lane, model, asked)
-            except ModelError as error:
-                if error.kind == "overflow":
-                    raise
-                errors[model] = error
-                too_late = (error.retry_after or 0) > lane.due - lane.clock.now()
-                retries = min(model.retries, 1) if request.purpose == "summary" else model.retries
-                if not error.retryable or round >= retries or too_late:
-                    models.remove(model)
-                if error.feedback:
-                    asked = request.replace(messages=[*request.messages, User(error.feedback)])
-        if not models:
-            break
-        backoff = min(BACKOFF * 2**round, LONGEST_BACKOFF) * random.uniform(0.5, 1)
-        await asyncio.sleep(
-            max(backoff, *((errors[model].retry_after or 0) + backoff / 4 for model in models))
-        )
-    *earlier, last = errors.values()
+    """Try each model in order, and then again whichever has waited long enough."""
+    models, asked = lane.blueprint.models, request
+    ready = dict.fromkeys(models, 0.0)  # When each may be tried, on the monotonic clock.
+    failures: dict[Provider, list[ModelError]] = {}
+    while ready:
+        model = min(ready, key=ready.__getitem__)
+        if ready[model]:
+            await asyncio.sleep(ready[model] - time.monotonic())
+        try:
+            return await (_queued if model.slots else _attempt)(lane, model, asked)
+        except ModelError as error:
+            failures.setdefault(model, []).append(error)
+            if (wait := _wait(lane, model, request, failures[model])) is None:
+                del ready[model]
+            else:
+                ready[model] = time.monotonic() + wait
+            if error.feedback:
+                asked = request.replace(messages=[*request.messages, User(error.feedback)])
+        # The view is cut to fit the first model, or a fallback once there is no other to try.
+        overflows = [errors[-1] for errors in failures.values() if errors[-1].kind == "overflow"]
+        if overflows and len(failures) in (1, len(set(models))):
+            raise overflows[0]
+    *earlier, last = latest = [errors[-1] for errors in failures.values()]
     if earlier:
-        last.args = ("; then ".join(str(each) for each in errors.values()),)
-        last.retryable = any(each.retryable for each in errors.values())
+        last.args = ("; then ".join(map(str, latest)),)
+        last.retryable = any(each.retryable for each in latest)
     raise last
+
+
+def _wait(lane: Lane, model: Provider, request: Request, errors: Sequence[ModelError]) -> float | None:
+    """The seconds until a model's next attempt, or `None` if it gets no more."""
+    error, asked_for = errors[-1], errors[-1].retry_after or 0
+    retries = min(model.retries, 1) if request.purpose == "summary" else model.retries
+    if not error.retryable or len(errors) > retries or asked_for > lane.due - lane.clock.now():
+        return None
+    backoff = min(BACKOFF * 2.0 ** min(len(errors) - 1, 30), LONGEST_BACKOFF) * random.uniform(0.5, 1)
+    return max(backoff, asked_for + backoff / 4)
 
 
 async def _queued(lane: Lane, model: Provider, request: Request) -> Reply:
@@ -68,23 +78,9 @@ async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
     reserved = None
     if lane.meter:
         size = model.measure(request)
-        tokens, growth = bound(lane, model, event, size)
-        wanted = (
-            request.max_tokens or model.max_tokens or min(MAX_TOKENS, (model.context_window or 2**20) // 4)
-        )
-        closing = (
-            None
-            if request.purpose != "step"
-            else 0
-            if lane.state.limited
-            else tokens + growth + CLOSING_BYTES
-        )
-        first = not lane.path and not lane.state.steps and not lane.state.limited
-        reserved = await lane.meter.reserve(model.price, tokens, wanted, closing, first)
-        request, event = (
-            request.replace(max_tokens=reserved.output_tokens),
-            replace(event, reserved=reserved, size=size),
-        )
+        reserved = await _reserve(lane, lane.meter, model, request, *bound(lane, model, event, size))
+        request = request.replace(max_tokens=reserved.output_tokens)
+        event = replace(event, reserved=reserved, size=size)
     seq, spent = lane.record(event).seq, None
     lane.clock.count(working=1)
     try:
@@ -110,6 +106,18 @@ async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
     else:
         lane.record(Consulted(reply, seq))
     return reply
+
+
+async def _reserve(
+    lane: Lane, meter: Meter, model: Provider, request: Request, tokens: int, growth: int
+) -> Usage:
+    state = lane.state
+    wanted = request.max_tokens or model.max_tokens or min(MAX_TOKENS, (model.context_window or 2**20) // 4)
+    closing = 0 if state.limited else tokens + growth + CLOSING_BYTES
+    first = not (lane.path or state.steps or state.limited)
+    return await meter.reserve(
+        model.price, tokens, wanted, closing if request.purpose == "step" else None, first
+    )
 
 
 def describe(lane: Lane, model: Provider, request: Request) -> Requested:

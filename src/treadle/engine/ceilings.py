@@ -96,6 +96,8 @@ class Meter:
         Enough stays back for a closing turn of `closing_input` tokens: for none at 0, and as much as
         before at `None`. A run's `first` attempt may wait for other runs, and has nothing to close yet.
         """
+        if first and self._held is not _NOTHING:
+            self.close()  # Or a retry would wait for what its own failed attempt kept back.
         while True:
             with _lock:
                 hold = self._held if closing_input is None else _NOTHING

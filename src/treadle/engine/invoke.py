@@ -38,7 +38,7 @@ def validated(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
     for name in {str(error.path[0]) for error in validator.iter_errors(arguments) if len(error.path) == 1}:
         if arguments[name] is None:
             del arguments[name]
-        elif isinstance(arguments[name], str) and arguments[name].lstrip()[:1] in ("{", "["):
+        elif isinstance(arguments[name], str):  # Perhaps an object or a number, sent as its JSON.
             parsed = ToolCall.parse("", "", f'{{"value": {arguments[name]}}}')
             arguments[name] = parsed.arguments.get("value", arguments[name])
     errors = itertools.islice(validator.iter_errors(arguments), 10)

@@ -93,12 +93,15 @@ def _ending(lane: Lane) -> Ended:
     state, output = lane.state, lane.blueprint.output
     assert state.limited
     reason, reply = state.limited.reason, state.reply
-    whole = reply and reply.stop_reason == "end"
+    calling = reply and reply.stop_reason == "tool_calls"
+    whole = reply and (reply.stop_reason == "end" or (calling and output.schema))
     if (text := state.answer if whole else "").strip() or (text := state.unaccepted).strip():
         with suppress(ValueError):
             return Ended("limit", reason, output.read(text)[0], "json" if output.schema else "text")
     if reason != "refusal" or not text.strip():
         text = wording.digest(state, f"Stopped because {wording.why(reason)}.", 1_200 if lane.path else 4_000)
+        if calling and state.answer.strip():  # Words beside a call may be an answer, or only its preamble.
+            text = f"{state.answer.strip()}\n\n{text}"
     return Ended("limit", reason, text, None if output.schema else "text")
 
 
