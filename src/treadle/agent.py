@@ -249,8 +249,6 @@ class Agent(Generic[T]):
         deps: Any = None,
         limits: Limits | None = None,
     ) -> Runner:
-        if id == run.id:
-            raise ConfigError(f"A fork needs an id of its own, not {id!r}. Leave id out to get a new one.")
         first, *rest = through_step(run.id, run.events, step)
         seed = [first if meta is None else msgspec.structs.replace(first, meta=_storable(meta)), *rest]
         message = None if say is None else as_user(say)

@@ -131,6 +131,13 @@ async def test_a_closing_turn_without_an_answer_gives_a_digest(closing):
     assert_valid(run.messages)
 
 
+async def test_words_beside_a_call_in_the_closing_turn_are_kept():
+    model = endless(Reply("About 3.", tool_calls=[call("calc", a=50, b=50)], stop_reason="tool_calls"))
+    run = await Agent(model, tools=[calc], limits=Limits(steps=1)).run("Go")
+    assert run.output.startswith("About 3.") and run.output.endswith("- calc(a=0, b=1): 1")
+    assert len(results(run)) == 1
+
+
 async def test_limits_of_a_call_override_only_what_they_name():
     agent = Agent(endless(), tools=[calc], limits=Limits(steps=2, tokens=10))
     assert (await agent.run("Go", limits=Limits(seconds=9))).reason == "tokens"
@@ -317,6 +324,23 @@ async def test_models_fall_back_in_order():
     assert (await Agent([Script([ModelError("Down.")]), Plain()]).run("Go")).output == "From the second."
     with pytest.raises(RunFailed, match=r"One\.; then Two\."):
         await Agent([Script([ModelError("One.", "auth")]), Script([ModelError("Two.", "auth")])]).run("Go")
+
+
+async def test_a_fallback_is_not_held_up_by_the_wait_that_another_asks_for():
+    patient = Script([ModelError("Later.", "rate_limit", retry_after=200)])
+    run = await Agent([patient, Script([ModelError("Down."), "Back."])]).run("Go")
+    assert (run.output, len(patient.requests)) == ("Back.", 1)
+
+
+async def test_a_fallback_that_is_too_small_gives_way_to_the_next():
+    models = [
+        Script([ModelError("No.", "auth")]),
+        Script([ModelError("Long.", "overflow")]),
+        Script(["Fits."]),
+    ]
+    run = await Agent(models).run("Go")
+    assert run.output == "Fits."
+    assert "compacted" not in [event.type for event in run.events]
 
 
 async def test_hooks_wrap_think_and_act_and_speak_between_steps():

@@ -48,6 +48,8 @@ class Runner:
             create = bool(self.opening.start or self.seed)
             lease = await self.store.claim(self.id, create=create, on_cancel=self._canceller())
         try:
+            if self.opening.forked_from and (self.opening.forked_from == self.id or (lease and lease.events)):
+                raise ConfigError(f"A fork needs an id of its own, and {self.id!r} is taken. Leave id out.")
             log = Log(self.id, (lease and lease.events) or self.seed, lease, self.listener)
             self.run = Run(self.id, log.tree, self.blueprint.output)
             if events := self.opening.events(self.id, log.tree):

@@ -131,7 +131,7 @@ def _header(line: str, path: object) -> _Header:
         if (version := msgspec.json.decode(line, type=_Version).version) > FORMAT:
             raise JournalError(
                 f"{path} has format {version}, which is newer than this treadle reads ({FORMAT}). "
-                "Upgrade: pip install -U treadle"
+                "Upgrade treadle to open it."
             )
         return msgspec.json.decode(line, type=_Header)
     except (msgspec.DecodeError, RecursionError):

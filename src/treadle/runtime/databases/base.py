@@ -178,7 +178,7 @@ class Database(ABC):
         if version > self.schema.version:
             raise self.schema.error(
                 f"The {self.schema.name} {self.name} has format {version}, which is newer than this treadle "
-                f"reads ({self.schema.version}). Upgrade: pip install -U treadle"
+                f"reads ({self.schema.version}). Upgrade treadle to open it."
             )
 
     @abstractmethod
