@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 import msgspec
 
 from treadle import assembly
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, require_function
 from treadle.core.events import Started, Stored
 from treadle.core.history import Task, as_user, conversation
 from treadle.core.limits import DEFAULTS, Limits, budget_of, named
@@ -106,6 +106,8 @@ class Agent(Generic[T]):
         self.limits = _checked(limits) or Limits()
         self.journal: Journal | None = _opened(journal, "Journal")
         self.memory: Memory | None = _opened(memory, "Memory")
+        if not isinstance(instructions, str | None):
+            require_function(instructions, "instructions are text or", "context")
         named_tools, toolsets = assembly.tools([tools, self.memory.tools if self.memory else ()])
         guards, own, checks = assembly.hooks(hooks, verify)
         if not (named_tools or toolsets) and any(
@@ -121,7 +123,7 @@ class Agent(Generic[T]):
             tools=named_tools,
             toolsets=toolsets,
             instructions=instructions or "",
-            output=Output(output_type),
+            output=Output(str if output_type is None else output_type),
             limits=self.limits,
             hooks=[*guards, *own, *checks, *([self.memory.hook] if self.memory else ())],
         )
@@ -304,7 +306,11 @@ def _run_id(given: str | None) -> str:
 
 
 def _ids(given: Any) -> list[str]:
-    return [given] if isinstance(given, str) else [getattr(each, "id", each) for each in given or ()]
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    ids = [getattr(each, "id", each) for each in (given if many else [given] if given else [])]
+    if not all(isinstance(each, str) for each in ids):
+        raise ConfigError(f"approve and deny take calls from run.pending, or their ids, not {given!r}.")
+    return ids
 
 
 def _storable(meta: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle.core.errors import ConfigError
@@ -89,9 +90,17 @@ def hooks(given: Iterable[Hook], verify: Any) -> tuple[list[Hook], list[Hook], l
             if not inspect.iscoroutinefunction(getattr(hook, method)):
                 raise ConfigError(f"{type(hook).__name__}.{method} must be defined with `async def`.")
     guards = [_of(Compaction, given) or [Compaction()], _of(Stuck, given) or [Stuck()]]
-    checks = _of(Verify, given) or ([Verify(verify)] if verify else [])
+    checks = _checks([hook for hook in given if isinstance(hook, Verify)], verify)
     own = [hook for hook in given if not isinstance(hook, Compaction | Stuck | Verify)]
     return [chosen[-1] for chosen in guards], own, checks
+
+
+def _checks(given: list[Verify], verify: Any) -> list[Hook]:
+    """A `Verify` with no function of its own sets the attempts of `verify`. Any other is a further check."""
+    if not verify:
+        return [*given]
+    settings = next((hook for hook in given if hook.check is True), Verify())
+    return [replace(settings, check=verify), *(hook for hook in given if hook is not settings)]
 
 
 def _of(kind: type, given: Sequence[Hook]) -> list[Hook]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkabl
 
 import msgspec
 
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, require_function
 from treadle.core.events import Delta, Status, Stored
 from treadle.core.messages import Reply, Request, ToolCall, ToolResult, ToolSpec
 from treadle.core.text import clean
@@ -113,6 +113,10 @@ class Tool:
                 f"{self.name!r} cannot name a tool. Use up to 64 ASCII letters, digits, _ and -, "
                 "as in @tool(name=...) or Agent(name=...)."
             )
+        if not isinstance(self.parameters, dict):
+            raise ConfigError(f"The parameters of {self.name} must be a JSON Schema, as a dict.")
+        if not isinstance(self.approval, bool | None):
+            require_function(self.approval, "approval is True, False or", "arguments", "context")
         if self.on_unknown not in ("report", "retry", "ask"):
             raise ConfigError(f"on_unknown is 'report', 'retry' or 'ask', not {self.on_unknown!r}.")
         if self.timeout is not None and not 0 < self.timeout <= math.inf:

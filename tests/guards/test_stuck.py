@@ -11,7 +11,9 @@ from treadle.testing import Script, call
 
 def cycling(*calls):
     turns = itertools.cycle(calls)
-    return Script(itertools.repeat(lambda request: "Stuck." if request.tool_choice == "none" else next(turns)))
+    return Script(
+        itertools.repeat(lambda request: "Stuck." if request.tool_choice == "none" else next(turns))
+    )
 
 
 async def test_a_repeated_call_is_warned_of_and_then_closed():

@@ -62,3 +62,16 @@ async def test_an_answer_that_nothing_checked_is_not_called_verified():
     assert (await Agent(Script(["A."])).run("Go.")).verified is None
     agent = Agent(endless(), tools=[calc], verify=lambda output, context: None, limits=Limits(steps=2))
     assert (await agent.run("Go.")).verified is None
+
+
+async def test_a_verify_hook_without_a_function_sets_the_attempts():
+    agent = Agent(Script(itertools.repeat("108")), output_type=int, verify=is_109, hooks=[Verify(attempts=5)])
+    run = await agent.run("Go.")
+    assert (run.reason, len(of_type(run, "checked"))) == ("unverified", 5)
+
+
+async def test_verify_and_a_verify_hook_both_check():
+    hook = Verify(lambda output, context: None if output > 100 else "Too small.")
+    model = Script(["108", "109"])
+    run = await Agent(model, output_type=int, verify=is_109, hooks=[hook]).run("Go.")
+    assert (run.output, [event.passed for event in of_type(run, "checked")]) == (109, [False, True, True])

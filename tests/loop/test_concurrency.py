@@ -69,7 +69,8 @@ async def test_a_timeout_does_not_wait_for_a_blocked_thread():
     [
         "def hang(): time.sleep(3600)",
         "async def hang(): await asyncio.to_thread(time.sleep, 3600)",
-        "async def hang():\n  while True:\n    try: await asyncio.sleep(3600)\n    except BaseException: pass",
+        "async def hang():\n  while True:\n    try: await asyncio.sleep(3600)\n"
+        "    except BaseException: pass",
     ],
     ids=["sync", "to_thread", "ignores cancellation"],
 )

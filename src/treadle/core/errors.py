@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -90,3 +91,16 @@ class ModelError(TreadleError):
         self.retry_after = retry_after
         self.free = (kind != "server" or (status or 0) >= 400) if free is None else free
         self.feedback = feedback
+
+
+def require_function(given: Any, preamble: str, *names: str) -> None:
+    """Refuse now what could not be called with these arguments in the middle of a run."""
+    try:
+        inspect.signature(given).bind(*names)
+    except ValueError:
+        pass  # A built-in, whose signature is not known.
+    except TypeError:
+        shown = (
+            f"{getattr(given, '__name__', '')}{inspect.signature(given)}" if callable(given) else repr(given)
+        )
+        raise ConfigError(f"{preamble} a function of ({', '.join(names)}), not {shown}.") from None

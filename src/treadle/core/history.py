@@ -45,6 +45,10 @@ def with_unique_ids(calls: Sequence[ToolCall], taken: Container[str], hint: int)
 
 def conversation(history: Iterable[Message | Mapping[str, Any]]) -> list[Message]:
     """Each call gets one result, right after it. A result whose call was trimmed away is dropped."""
+    if isinstance(history, str | Mapping) or not isinstance(history, Iterable):
+        raise ConfigError(
+            f"history is a list of messages, such as run.messages, not a {type(history).__name__}."
+        )
     messages: list[Message] = []
     taken: set[str] = set()
     given = [_read(item, position) for position, item in enumerate(history)]

@@ -7,7 +7,7 @@ import mimetypes
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -50,6 +50,10 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     arguments: dict[str, Any] = {}
     malformed: str | None = None
 
+    def replace(self, **changes: Any) -> ToolCall:
+        """A copy with these fields changed."""
+        return msgspec.structs.replace(self, **changes)
+
     @classmethod
     def parse(cls, id: str | None, name: str | None, arguments: object) -> ToolCall:
         """A call from whatever a model sent: an object, its JSON, that JSON quoted again, or nothing."""
@@ -91,6 +95,10 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True, tag_field="ro
 
     def __post_init__(self) -> None:
         _normalise(self, "tool_calls" if isinstance(self, Assistant) else "images")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return type(self)(**msgspec.structs.asdict(self) | changes)
 
 
 def _normalise(value: Any, items: str) -> None:

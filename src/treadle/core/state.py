@@ -24,6 +24,7 @@ class Calls:
     """The calls of one reply, until each has its result."""
 
     all: Sequence[ToolCall]
+    offered: Sequence[ToolSpec] | None  # None if the calls are a hook's.
     results: dict[str, ToolResult] = field(default_factory=dict)
     started: set[str] = field(default_factory=set)
     unknown: set[str] = field(default_factory=set)  # Started before the run was last resumed.
@@ -35,6 +36,10 @@ class Calls:
     @property
     def open(self) -> list[ToolCall]:
         return [call for call in self.all if call.id not in self.results]
+
+    def withheld(self, call: ToolCall) -> bool:
+        """Whether the model called a tool that it was not offered."""
+        return self.offered is not None and all(spec.name != call.name for spec in self.offered)
 
     def undecided(self, call_id: str) -> bool:
         return call_id in self.asked and call_id not in self.decided
@@ -164,7 +169,10 @@ class State:
         whole = reply.stop_reason in ("end", "tool_calls")
         if whole and reply.tool_calls and step:
             self.conversation.extend([reply.message])
-            self.calls, self.reply, self.partial = Calls(reply.tool_calls), None, ""
+            self.calls = Calls(
+                reply.tool_calls, self.offered if event.request or self._called(reply) else None
+            )
+            self.reply, self.partial = None, ""
             self.cuts = self.blanks = 0
             return
         self.reply = reply
@@ -175,6 +183,12 @@ class State:
             self.conversation.extend(
                 [reply.message if intact else Assistant(reply.text, (), reply.reasoning)]
             )
+
+    def _called(self, reply: Reply) -> bool:
+        """Whether the model itself made the calls of a reply that a hook put in the place of its own."""
+        paid = self.events[-2]
+        names = {call.name for call in paid.reply.tool_calls} if isinstance(paid, ev.Consulted) else set()
+        return all(call.name in names for call in reply.tool_calls)
 
     def _call(
         self, event: ev.CallStarted | ev.CallEnded | ev.ApprovalRequested | ev.CallDeferred | ev.Decided

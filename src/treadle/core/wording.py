@@ -18,6 +18,7 @@ _WHY = {
     "refusal": "the model declined",
     "unverified": "no answer passed verification",
     "invalid_output": "the replies were empty or not in the required form",
+    "stopped": "the run was told to stop",
 }
 
 CONTINUE = "Your reply was cut off at the output limit. Continue exactly where it stopped, repeating nothing."

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import ApprovalRequested, CallDeferred, CallEnded, CallStarted
 from treadle.core.messages import ToolCall, ToolResult
 from treadle.core.state import Calls
@@ -67,6 +67,8 @@ async def _settle(lane: Lane, call: ToolCall) -> None:
         result = await through(0)(call)
     except Waiting:
         return
+    except ToolError as error:
+        result = ToolResult(call.id, keys.redact(str(error)), is_error=True)
     if not isinstance(result, ToolResult):
         raise TypeError(
             f"An act hook returned {type(result).__name__}, where a treadle.ToolResult is needed."
@@ -78,9 +80,9 @@ async def _settle(lane: Lane, call: ToolCall) -> None:
 async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Context) -> ToolResult:
     calls, tool = lane.state.calls, lane.tools.get(call.name)
     assert calls
-    if tool is None:
+    if tool is None or (call.name == original.name and calls.withheld(call)):
         require(lane.log.id, calls, call, lane.tools)
-        return _unknown(lane, call)
+        return _unknown(lane, calls, call)
     if call.id in calls.unknown and not tool.agent and (result := _after_crash(lane, calls, tool, call)):
         return result
     if call.malformed is not None:
@@ -164,8 +166,8 @@ def require(run_id: str, calls: Calls, call: ToolCall, tools: Sequence[str] | di
         )
 
 
-def _unknown(lane: Lane, call: ToolCall) -> ToolResult:
-    names = [spec.name for spec in lane.state.offered] or list(lane.tools)
+def _unknown(lane: Lane, calls: Calls, call: ToolCall) -> ToolResult:
+    names = [spec.name for spec in (lane.specs if calls.offered is None else calls.offered)]
     nearest = difflib.get_close_matches(call.name[:100].lower(), names, n=1, cutoff=0.3)
     advice = f"Did you mean {nearest[0]!r}? " if nearest else ""
     have = f"The tools are: {', '.join(names)}." if names else "There are no tools."

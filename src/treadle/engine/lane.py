@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from msgspec.structs import replace
+
 from treadle.core.events import Path
 from treadle.core.messages import Reply, Request, ToolSpec
 from treadle.engine.blueprint import Blueprint
@@ -63,7 +65,10 @@ class Lane:
         for toolset in self.blueprint.toolsets:
             for tool in await shared.stack.enter_async_context(toolset):
                 self._add(tool, toolset.name)
-        self.specs = [tool.spec for tool in self.tools.values()]
+        self.specs = [
+            tool.spec if tool.name == name else replace(tool.spec, name=name)
+            for name, tool in self.tools.items()
+        ]
 
     def bind(self, budget: Budget | None) -> None:
         """Put the limits of the state in force, within those of the parent."""

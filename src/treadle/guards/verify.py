@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from treadle.core.errors import ConfigError, LimitReached
+from treadle.core.errors import LimitReached, require_function
 from treadle.core.events import CallEnded, Checked, Limited, Noted, Said, Stored
 from treadle.core.state import USER
 from treadle.core.text import clean, clip
@@ -33,8 +33,8 @@ class Verify(Hook):
     attempts: int = 3
 
     def __post_init__(self) -> None:
-        if self.check is not True and not callable(self.check):
-            raise ConfigError(f"verify is True or a function of (output, context), not {self.check!r}.")
+        if self.check is not True:
+            require_function(self.check, "verify is True or", "output", "context")
 
     async def turn(self, context: Context) -> Say | Stop | None:
         if context.answer is None or context.closing:
@@ -50,7 +50,7 @@ class Verify(Hook):
         context.record(Checked(not complaint, complaint))
         if not complaint:
             return None
-        if context.fold(_Record).failures >= self.attempts:
+        if record.sent_back + 1 >= self.attempts:
             return Stop("unverified")
         return Say(f"Your answer was not accepted:\n{complaint}\nPut that right, then answer again.")
 
@@ -69,15 +69,19 @@ async def _complaint(check: Check, context: Context) -> str:
 
 
 class _Record:
+    """A verdict counts once the model has been told, since a crash before that repeats the review."""
+
     def __init__(self) -> None:
-        self.failures, self.asked, self.called = 0, False, False
+        self.sent_back, self.asked, self.called = 0, False, False
+        self._last: Stored | None = None
 
     def apply(self, event: Stored) -> None:
-        if isinstance(event, Checked):
-            self.failures += not event.passed
-        elif isinstance(event, Noted) and event.name == "verify":
-            self.asked, self.called = True, False
-        elif isinstance(event, CallEnded):
+        last, self._last = self._last, event
+        if isinstance(event, CallEnded):
             self.called |= not event.result.is_error
         elif isinstance(event, Limited) or (isinstance(event, Said) and event.by == USER):
-            self.failures, self.asked = 0, False
+            self.sent_back, self.asked = 0, False
+        elif isinstance(event, Said) and isinstance(last, Checked):
+            self.sent_back += not last.passed
+        elif isinstance(event, Said) and isinstance(last, Noted) and last.name == "verify":
+            self.asked, self.called = True, False

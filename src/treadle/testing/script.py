@@ -14,6 +14,7 @@ from treadle.core.messages import Reply, Request, ToolCall
 from treadle.core.usage import Price, Usage
 from treadle.core.view import weight
 from treadle.ports import Emit, Provider
+from treadle.providers.prices import as_price
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
@@ -36,8 +37,8 @@ class Script(Provider):
     def __init__(
         self, turns: Iterable[Any], *, price: Price | None = None, context_window: int | None = None
     ) -> None:
-        self._turns = iter([turns] if isinstance(turns, str) else turns)
-        self.price, self.context_window = price, context_window
+        self._turns = iter(turns if isinstance(turns, Iterable) and not isinstance(turns, str) else [turns])
+        self.price, self.context_window = as_price(price), context_window
         self.requests: list[Request] = []
 
     async def reply(self, request: Request, emit: Emit | None = None) -> Reply:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+from treadle.core.errors import ConfigError
 from treadle.engine.context import Context
 from treadle.ports import Tool
 from treadle.tools.schema import Signature
@@ -37,6 +38,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
     """
     if function is None:
         return functools.partial(tool, **options)
+    if isinstance(function, str):
+        raise ConfigError(f"Give the name by keyword, as in @tool(name={function!r}).")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(function, Tool):
         return dataclasses.replace(function, **given)

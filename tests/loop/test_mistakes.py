@@ -1,0 +1,90 @@
+"""A slip in the setting up is refused at once, in words that say what is wanted."""
+
+import pytest
+
+from tests.loop.kit import calc, lookup, results
+from treadle import Agent, ConfigError, Hook, Limits, Tool, ToolError, run_agent, tool
+from treadle.testing import Script, call
+
+
+@pytest.mark.parametrize(
+    ("build", "said"),
+    [
+        (lambda: Agent(Script("A"), verify=lambda output: None), r"function of \(output, context\)"),
+        (lambda: Agent(Script("A"), verify="pytest"), r"function of \(output, context\), not 'pytest'"),
+        (lambda: Agent(Script("A"), instructions=lambda: "Be brief."), r"function of \(context\)"),
+        (lambda: Agent(Script("A"), instructions=["Be brief."]), "instructions are text or"),
+        (lambda: tool(calc, approval=lambda a: True), r"function of \(arguments, context\)"),
+        (lambda: tool(calc, approval="never"), "approval is True, False or"),
+        (lambda: tool("add"), r"@tool\(name='add'\)"),
+        (lambda: Tool("add", "", '{"type": "object"}', calc), "JSON Schema, as a dict"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_any_run(build, said):
+    with pytest.raises(ConfigError, match=said):
+        build()
+
+
+async def test_history_is_messages_and_not_a_run():
+    agent = Agent(Script("A"))
+    with pytest.raises(ConfigError, match=r"run\.messages"):
+        await agent.run("Go.", history=await agent.run("Go."))
+
+
+async def test_approve_takes_a_pending_call_but_not_true():
+    agent = Agent(Script([call("calc", a=1, b=2), "3"]), tools=[tool(calc, approval=True)])
+    run = await agent.run("Go.")
+    with pytest.raises(ConfigError, match=r"run\.pending"):
+        await agent.resume(run, approve=True)
+    assert (await agent.resume(run, approve=run.pending[0])).output == "3"
+
+
+async def test_a_script_takes_a_single_turn_and_a_plain_price():
+    model = Script(lambda request: "A", price=(2.5, 10))
+    run = await Agent(model, output_type=None, limits=Limits(usd=1)).run("Go.")
+    assert run.output == "A" and run.usage.usd > 0
+
+
+def test_the_minimal_loop_names_its_tools_to_a_model_that_invents_one():
+    def model(history):
+        if len(history) == 1:
+            return {"type": "tool", "name": "look up city", "input": {}}
+        return {"type": "final", "answer": history[-1]["content"]}
+
+    assert "Did you mean 'look up'?" in run_agent("Go.", model=model, tools={"look up": lookup})
+
+
+class Withhold(Hook):
+    def __init__(self, edit):
+        self.edit = edit
+
+    async def think(self, request, context, proceed):
+        return self.edit(await proceed(request.replace(tools=request.tools[1:])))
+
+
+@pytest.mark.parametrize("edit", [lambda reply: reply, lambda reply: reply.replace(text="Hm.")])
+async def test_a_tool_that_a_hook_withheld_does_not_run(edit):
+    model = Script([call("calc", a=1, b=2), "No."])
+    [result] = results(await Agent(model, tools=[calc, lookup], hooks=[Withhold(edit)]).run("Go."))
+    assert result.text.startswith("Error (unknown_tool)") and result.text.endswith("The tools are: lookup.")
+
+
+async def test_a_hook_may_itself_call_a_tool_that_it_withheld():
+    def edit(reply):
+        return reply.replace(tool_calls=[call("calc", a=1, b=2)]) if reply.text == "add" else reply
+
+    run = await Agent(Script(["add", "3"]), tools=[calc], hooks=[Withhold(edit)]).run("Go.")
+    assert [result.text for result in results(run)] == ["3"]
+
+
+async def test_an_act_hook_refuses_with_a_tool_error():
+    class Refuse(Hook):
+        async def act(self, call, context, proceed):
+            if call.arguments["a"] == 1:
+                raise ToolError("Not 1.")
+            result = await proceed(call.replace(arguments={"a": 10, "b": 10}))
+            return result.replace(text=f"{result.text}!")
+
+    model = Script([[call("calc", a=1, b=2), call("calc", a=2, b=2)], "Done."])
+    run = await Agent(model, tools=[calc], hooks=[Refuse()]).run("Go.")
+    assert [(each.text, each.is_error) for each in results(run)] == [("Not 1.", True), ("20!", False)]
