@@ -15,9 +15,8 @@ def on_files(files, config):
         if (ROOT / path).is_file():  # Otherwise the build reports the link.
             code = (ROOT / path).read_text(encoding="utf-8")
             page = f"---\nsearch:\n  exclude: true\n---\n# `{path}`\n\n````python\n{code}````\n"
-            files.append(
-                File.generated(config, f"{path}.md", content=page, inclusion=InclusionLevel.NOT_IN_NAV)
-            )
+            unlisted = InclusionLevel.NOT_IN_NAV
+            files.append(File.generated(config, f"{path}.md", content=page, inclusion=unlisted))
     return files
 
 
