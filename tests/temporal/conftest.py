@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from tests.servers import postgres, postgres_server  # noqa: F401
 from tests.temporal.servers import TemporalServer, environment
 from treadle import Journal
 
@@ -23,7 +24,7 @@ def no_outside_settings(monkeypatch):
 
 
 class Fleet:
-    """A queue and a journal of one test's own, with workers in its event loop."""
+    """A queue and a Postgres journal of one test's own, with workers in its event loop."""
 
     def __init__(self, address, journal):
         self.address, self.queue, self.journal = address, f"test-{uuid.uuid4().hex}", journal
@@ -55,5 +56,6 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet(temporal, tmp_path):
-    return Fleet(temporal.address, Journal(tmp_path / "runs.db"))
+async def fleet(temporal, postgres):  # noqa: F811
+    async with Journal(postgres) as journal:
+        yield Fleet(temporal.address, journal)

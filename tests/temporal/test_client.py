@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.servers import free_port, postgres, postgres_server  # noqa: F401
+from tests.servers import free_port
 from tests.temporal.kit import by_step, echo, kinds, until
 from treadle import Agent, Budget, ConfigError, Context, Journal, Limits, RunBusy, RunNotFound, tool
 from treadle.temporal import Client, TemporalError, Worker
@@ -30,8 +30,7 @@ class Total:
     cents: int
 
 
-async def test_a_run_is_the_same_on_a_worker_and_temporal_sees_none_of_it(fleet, postgres):  # noqa: F811
-    fleet.journal = Journal(postgres)
+async def test_a_run_is_the_same_on_a_worker_and_temporal_sees_none_of_it(fleet):
     agent = Agent(by_step(call("count", to=3), '{"cents": 4711}'), tools=[count], output_type=Total)
     async with fleet.worker(agent), fleet.client(agent) as client:
         queued = await client.submit("A confidential task", meta={"tenant": "acme"})
@@ -48,6 +47,14 @@ async def test_a_run_is_the_same_on_a_worker_and_temporal_sees_none_of_it(fleet,
     stored = b"".join(event.SerializeToString() for event in (await workflow.fetch_history()).events)
     assert run.id.encode() in stored
     assert not any(word in stored for word in (b"confidential", b"cents", b"acme", b"hunter2"))
+
+
+async def test_on_one_machine_a_sqlite_file_will_do(fleet, tmp_path):
+    fleet.journal = Journal(tmp_path / "runs.db")
+    async with fleet.worker(agent := refunder()), fleet.client(agent) as client:
+        paused = await client.wait((await client.submit("Refund", id="r")).id)
+        await client.approve("r", paused.pending[0].id)
+        assert (await client.wait("r")).output == "refunded 7"
 
 
 async def test_submitting_again_makes_no_second_run(fleet):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.servers import free_port, postgres, postgres_server, require  # noqa: F401
+from tests.servers import free_port, require
 from tests.temporal.servers import ROOT, TREADLE, WorkerProcess, environment
 
 AGENT = "tests.temporal.desk:agent"
@@ -40,12 +40,11 @@ class Shell:
 
 
 @pytest.fixture
-def treadle(fleet, tmp_path):
-    return Shell(fleet, tmp_path, tmp_path / "runs.db")
+def treadle(fleet, tmp_path, postgres):
+    return Shell(fleet, tmp_path, postgres)
 
 
-def test_a_paused_run_outlives_every_worker_and_all_commands_work_on_it(treadle, postgres, tmp_path):  # noqa: F811
-    treadle.variables["TREADLE_JOURNAL"] = postgres
+def test_a_paused_run_outlives_every_worker_and_all_commands_work_on_it(treadle, tmp_path):
     with treadle.worker("one.log"), treadle.worker("two.log"):
         paused = json.loads(treadle.submit("refund", "--id", "r-1", "--wait", "--json", code=4).stdout)
     [pending] = paused["pending"]

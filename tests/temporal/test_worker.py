@@ -2,10 +2,9 @@
 
 import asyncio
 import itertools
-import sqlite3
 import time
-from contextlib import closing
 
+import psycopg
 import pytest
 
 from tests.providers.server import Answer, Server
@@ -168,8 +167,8 @@ async def test_a_call_that_outlasts_the_grace_has_an_unknown_outcome_and_the_run
     assert [event.status for event in run.events if event.type == "ended"] == ["done"]
 
 
-async def test_a_worker_that_temporal_takes_for_dead_loses_no_result(fleet, tmp_path):
-    fleet.journal, ran = Journal(tmp_path / "runs.db", lease=3), []
+async def test_a_worker_that_temporal_takes_for_dead_loses_no_result(fleet, postgres):
+    fleet.journal, ran = Journal(postgres, lease=3), []
 
     @tool(on_unknown="retry")
     async def block() -> str:
@@ -183,14 +182,14 @@ async def test_a_worker_that_temporal_takes_for_dead_loses_no_result(fleet, tmp_
     assert (run.output, ran) == ("finished", [1])
 
 
-async def test_losing_the_lease_does_not_cancel_the_run(fleet, tmp_path):
+async def test_losing_the_lease_does_not_cancel_the_run(fleet, postgres):
     async def hang() -> None:
         await asyncio.Event().wait()
 
     async with fleet.worker(agent := Agent(by_step(call("hang"), echo), tools=[hang])):
         await (client := fleet.client(agent)).submit("Go", id="r")
         await first(client, "r", "call_started")
-        with closing(sqlite3.connect(tmp_path / "runs.db", timeout=30)) as database, database:
+        with psycopg.connect(postgres) as database:
             database.execute("DELETE FROM treadle_leases")  # As if another owner had come and gone.
         assert "may have taken effect" in (await client.wait("r")).output
 
