@@ -9,28 +9,34 @@ from __future__ import annotations
 import dataclasses
 import graphlib
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
 
 import pydantic
 from msgspec.structs import replace
 
 from treadle.core import wording
-from treadle.core.events import PlanItem, Planned, Resumed, Stored
+from treadle.core.errors import ConfigError
+from treadle.core.events import CallEnded, Ended, PlanItem, Planned, Replied, Resumed, Said, Started, Stored
 from treadle.core.limits import Limits
 from treadle.core.messages import Assistant, Message, Reply, Request, ToolCall, ToolResult, User
 from treadle.core.output import Output
+from treadle.core.state import State
 from treadle.core.text import clip
 from treadle.engine.blueprint import Blueprint
 from treadle.engine.context import Context, Proceed
 from treadle.engine.team import as_tool
 from treadle.guards import Compaction, Stuck, Verify, reader
 from treadle.ports import Hook, Provider, Say, Stop
+from treadle.runtime import threads
 
 MAX_ITEMS = 20
 MAX_REPLANS = 2
+MAX_RESULT = 8_000
 PLAN, ITEM = "write_plan", "plan_item"
 GIVING_UP = "FAILED:"
+INTERRUPTED = ("Error (unknown_outcome)", "Error (not_run)")
+_PARTIAL = "[Partial answer:"
 
 _PLANNING = (
     "You plan work for an agent that has tools. Split the goal into as few items as will do. Each is one "
@@ -70,7 +76,10 @@ class Plan(pydantic.BaseModel):
         needs = {item.id: item.needs for item in self.items}
         if len(needs) < len(self.items):
             raise ValueError("two items have the same id")
-        graphlib.TopologicalSorter(needs).prepare()  # Raises a ValueError that names a cycle.
+        try:
+            graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(f"these items need each other: {' -> '.join(error.args[1])}") from None
         return self
 
 
@@ -79,99 +88,166 @@ _reading: Output[Plan] = Output(Plan)
 
 def planned(agent: Blueprint, models: Sequence[Provider] | None) -> Blueprint:
     """The agent, with a plan before its own first step. `models` write the plan."""
-    limits = Limits(steps=agent.limits.steps)
+    if taken := agent.tools.keys() & {PLAN, ITEM}:
+        raise ConfigError(f"The planner needs the name {taken.pop()!r}. Rename that tool: tool(..., name=).")
+
+    async def instructions(context: Context) -> str:
+        given = agent.instructions
+        text = given if isinstance(given, str) else await threads.call(given, context)
+        return _PLANNING + (f"\n\nThe agent has these instructions:\n{text}" if text else "")
+
+    guards = [hook for hook in agent.hooks if isinstance(hook, Compaction | Stuck)]
     unchecked = [hook for hook in agent.hooks if not isinstance(hook, Verify)]
+    limits = Limits(steps=agent.limits.steps)
     worker = dataclasses.replace(agent, name=ITEM, output=Output(), limits=limits, hooks=unchecked)
+    thinkers = [Thinking(hook) for hook in agent.overriding("think") if not isinstance(hook, Compaction)]
     writer = Blueprint(
         name=PLAN,
         models=models or agent.models,
         tools={},
-        instructions=_PLANNING,
+        instructions=instructions,
         output=_reading,
         limits=Limits(steps=4),
+        hooks=[*thinkers, _KnownNeeds()],
     )
-    guards = [hook for hook in agent.hooks if isinstance(hook, Compaction | Stuck)]
     return dataclasses.replace(
         agent,
-        tools={**agent.tools, PLAN: as_tool(writer, ""), ITEM: as_tool(worker, "")},
+        tools={**agent.tools, **{each.name: as_tool(each, "", images=True) for each in (writer, worker)}},
         hooks=[*guards, _Planner(), *agent.hooks[len(guards) :]],
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Thinking(Hook):
+    """Only the `think` of a hook: a plan's request is briefed or redacted, but a plan is no answer."""
+
+    hook: Hook
+
+    async def think(self, request: Request, context: Context, proceed: Proceed) -> Reply:
+        return await self.hook.think(request, context, proceed)
+
+
+class _KnownNeeds(Hook):
+    async def turn(self, context: Context) -> Say | None:
+        if context.output is None or not (parent := context._lane.parent):
+            return None
+        known = {item.id for item in parent.state.plan or () if item.state == "done"}
+        known |= {item.id for item in context.output.items}
+        if unknown := sorted({id for item in context.output.items for id in item.needs} - known):
+            return Say(f"`needs` names {unknown}, but may name only {sorted(known)}. Send the plan again.")
+        return None
 
 
 class _Progress:
     def __init__(self) -> None:
         self.items: list[PlanItem] | None = None
+        self.calls: dict[str, PlanItem] = {}  # What each call of the last step works on.
+        self.talk: list[Message] = []  # What the user said and was answered, without the loop's own words.
         self.plans = 0  # How many were written for the present task.
         self.planned_around = 0  # How many failures the last one knew of.
 
     def apply(self, event: Stored) -> None:
-        if isinstance(event, Planned):
-            self.items = list(event.items)
-        elif isinstance(event, Resumed) and event.afresh:
-            self.items, self.plans, self.planned_around = None, 0, 0
-        elif event.type == "call_ended" and event.result.name == PLAN:  # type: ignore[union-attr]
-            self.plans, self.planned_around = self.plans + 1, len(self.where("failed"))
+        match event:
+            case Planned():
+                self.items = list(event.items)
+                running = {item.id for item in self.where("running")}
+                self.calls = {id: item for id, item in self.calls.items() if item.id in running}
+            case Replied():
+                ids = [call.id for call in event.reply.tool_calls if call.name == ITEM]
+                self.calls = dict(zip(ids, self.where("running"), strict=False))
+            case CallEnded(result=result) if result.name == PLAN and not _cut_short(result):
+                self.plans, self.planned_around = self.plans + 1, len(self.where("failed"))
+            case Resumed(afresh=True):
+                self.items, self.plans, self.planned_around = None, 0, 0
+            case Started():
+                self.talk = [*(each for each in event.history if each.role != "tool"), event.task]
+            case Said(by="user"):
+                self.talk.append(event.message)
+            case Ended(status="done" | "limit"):
+                self.talk.append(Assistant(event.text))
 
     def where(self, *states: str) -> list[PlanItem]:
         return [item for item in self.items or () if item.state in states]
 
     def ready(self) -> list[PlanItem]:
         done = {item.id for item in self.where("done")}
-        return [item for item in self.where("pending", "running") if done.issuperset(item.needs)]
+        return [item for item in self.where("pending") if done.issuperset(item.needs)]
 
 
 class _Planner(Hook):
     async def think(self, request: Request, context: Context, proceed: Proceed) -> Reply:
-        progress = context.fold(_Progress)
         if request.purpose != "step":
             return await proceed(request)
+        _put_back(context)
+        progress = context.fold(_Progress)
         if not context.closing:
             failed = len(progress.where("failed")) > progress.planned_around
             if progress.items is None or (failed and progress.plans <= MAX_REPLANS):
                 return Reply(tool_calls=[ToolCall("", PLAN, {"task": _planning_task(context, progress)})])
             if ready := progress.ready():
                 _update(context, [replace(item, state="running") for item in ready])
-                prefix = f"item-{len(context.messages)}"
+                prefix = f"item-{len(context._lane.log.tree.call_ids)}"
                 calls = [
                     ToolCall(f"{prefix}-{item.id}", ITEM, {"task": _item_task(context, item)})
                     for item in ready
                 ]
                 return Reply(tool_calls=calls)
         tools = [spec for spec in request.tools if spec.name not in (PLAN, ITEM)]
-        return await proceed(request.replace(messages=list(_retold(request.messages, progress)), tools=tools))
+        return await proceed(request.replace(messages=list(_retold(request.messages, context)), tools=tools))
 
     async def act(
         self, call: ToolCall, context: Context, proceed: Callable[[ToolCall], Awaitable[ToolResult]]
     ) -> ToolResult:
         result = await proceed(call)
-        if call.name == PLAN:
+        if call.name == PLAN and not _cut_short(result):
             context.record(Planned(_merged(context, result)))
-        elif call.name == ITEM:
-            cut_short = _shared_limit(result.text)  # Not the item's fault: with higher limits it runs again.
-            failed = result.is_error or result.text.lstrip().startswith((GIVING_UP, wording.partial("")[:15]))
-            state = "pending" if cut_short else "failed" if failed else "done"
-            item = [
-                each for each in context.fold(_Progress).where("running") if call.id.endswith(f"-{each.id}")
-            ]
-            _update(context, [replace(each, state=state, result=clip(result.text, 8_000)) for each in item])
+        elif (item := context.fold(_Progress).calls.get(call.id)) and not _cut_short(result):
+            # Markdown is skipped, since models like to write **FAILED:**.
+            failed = result.is_error or result.text.lstrip("*# \n").startswith((GIVING_UP, _PARTIAL))
+            text = clip(result.text, MAX_RESULT)
+            _update(context, [replace(item, state="failed" if failed else "done", result=text)])
         return result
 
-    async def turn(self, context: Context) -> Say | Stop | None:
-        _update(
-            context, [replace(item, state="pending") for item in context.fold(_Progress).where("running")]
-        )
+    async def turn(self, context: Context) -> Stop | None:
+        _put_back(context)
         for message in reversed(context.messages):
             if not isinstance(message, ToolResult):
                 return None
-            if message.name in (PLAN, ITEM) and (reason := _shared_limit(message.text)):
+            if message.name in (PLAN, ITEM) and (reason := _shared_limit(message)):
                 return Stop(reason)
         return None
 
 
-def _shared_limit(result: str) -> str | None:
-    return next(
-        (limit for limit in ("seconds", "tokens", "usd") if result.startswith(wording.partial(limit))), None
+def _shared_limit(result: ToolResult) -> str | None:
+    limits = ("seconds", "tokens", "usd")
+    return next((limit for limit in limits if result.text.startswith(wording.partial(limit))), None)
+
+
+def _cut_short(result: ToolResult) -> bool:
+    """Not the sub-agent's fault, so its work is taken up again when the run goes on."""
+    return bool(_shared_limit(result)) or result.text.startswith(INTERRUPTED)
+
+
+def _put_back(context: Context) -> None:
+    """Items whose calls were cut short wait again, with an account of what they had done."""
+    progress, children = context.fold(_Progress), context._lane.state.children
+    lanes = {item.id: children.get(id) for id, item in progress.calls.items()}
+    cut = progress.where("running")
+    _update(
+        context, [replace(each, state="pending", result=_so_far(each, lanes.get(each.id))) for each in cut]
     )
+
+
+def _so_far(item: PlanItem, worker: State | None) -> str:
+    """What the attempts at an item have done, from the log: a closing turn may leave a side effect out."""
+    lines = [item.result]
+    if worker and worker.steps:
+        lines.append(wording.digest(worker, "An attempt was cut short."))
+        lines += [f"It said: {worker.answer}"] * bool(worker.answer)
+        if calls := worker.calls:
+            unknown = [wording.signature(call) for call in calls.open if call.id in calls.started]
+            lines += [f"- {call}: It started, and may have taken effect." for call in unknown]
+    return clip("\n".join(lines).strip(), MAX_RESULT)
 
 
 def _update(context: Context, changed: Sequence[PlanItem]) -> None:
@@ -182,30 +258,40 @@ def _update(context: Context, changed: Sequence[PlanItem]) -> None:
 def _merged(context: Context, result: ToolResult) -> list[PlanItem]:
     """Finished work, then the new items. They are numbered on, so that no id ever means two things."""
     progress = context.fold(_Progress)
-    kept = progress.where("done", "failed")
-    try:
-        new = _reading.read(
-            result.text.partition("]\n")[2] if result.text.startswith("[Partial") else result.text
-        )[1].items
-    except ValueError:
-        context.note("plan", "The planner gave no usable plan.")
-        return progress.items or [PlanItem("1", context.task)]
-    done = {item.id: item for item in progress.where("done")}
-    new = [item for item in new if item.id not in done or done[item.id].task != item.task]
-    first = max((int(item.id) for item in kept), default=0) + 1
-    ids = {id: id for id in done} | {item.id: str(number) for number, item in enumerate(new, first)}
-    return [
-        *kept,
-        *(PlanItem(ids[item.id], item.task, [ids[id] for id in item.needs if id in ids]) for item in new),
+    if (written := _written(result)) is None:
+        context.note("plan", f"The planner gave no usable plan. {clip(result.text, 300)}")
+        return progress.items or [PlanItem("1", context.task or "Answer.")]
+    items, done = progress.where("done", "failed"), progress.where("done")
+    ids, finished = {item.id: item.id for item in done}, {item.task: item.id for item in done}
+    # An item that is listed again is not done again, unless it now follows new work.
+    by_id, repeats = {item.id: item for item in written}, set[str]()
+    for id in graphlib.TopologicalSorter({item.id: item.needs for item in written}).static_order():
+        item = by_id.get(id)
+        if item is None or (item.task in finished and repeats.issuperset(item.needs)):
+            repeats.add(id)
+            ids |= {id: finished[item.task]} if item else {}
+    new = [item for item in written if item.id not in repeats]
+    first = max((int(item.id) for item in items), default=0) + 1
+    ids |= {item.id: str(number) for number, item in enumerate(new, first)}
+    return items + [
+        PlanItem(ids[each.id], each.task, [ids[id] for id in each.needs if id in ids]) for each in new
     ]
 
 
+def _written(result: ToolResult) -> list[Item] | None:
+    text = result.text.partition("\n")[2] if result.text.startswith(_PARTIAL) else result.text
+    if result.is_error or text.startswith("Stopped because"):  # The lines of a digest are no items.
+        return None
+    try:
+        return _reading.read(text)[1].items
+    except ValueError:
+        return None
+
+
 def _goal(context: Context) -> str:
-    talk = [each for each in context.messages if not isinstance(each, ToolResult) and each.text]
-    others = "\n".join(f"{each.role}: {each.text}" for each in talk if each.text != context.task)
-    return f"Goal: {context.task}" + (
-        f"\n\nAlso said in this conversation:\n{others[-4_000:]}" if others else ""
-    )
+    talk = [each for each in context.fold(_Progress).talk if each.text and each.text != context.task]
+    others = "\n".join(f"{each.role}: {each.text}" for each in talk)[-4_000:]
+    return f"Goal: {context.task}" + (f"\n\nAlso said in this conversation:\n{others}" if others else "")
 
 
 def _planning_task(context: Context, progress: _Progress) -> str:
@@ -213,39 +299,44 @@ def _planning_task(context: Context, progress: _Progress) -> str:
     listing = "\n".join(f"- {tool.name}: {clip(tool.description, 200)}" for tool in tools) or "(none)"
     task = f"{_goal(context)}\n\nThe agent's tools:\n{listing}"
     if progress.items:
-        task += f"\n\nSo far:\n{_report(progress.items, 1_000)}\n\nPlan only what is left, in a way "
+        task += f"\n\nSo far:\n{_report(context, progress.items, 1_000)}\n\nPlan only what is left, in a way "
         task += "that avoids the failure. Use new ids; `needs` may name items that are done."
     return task
 
 
 def _item_task(context: Context, item: PlanItem) -> str:
     needed = [each for each in context.fold(_Progress).where("done") if each.id in item.needs]
-    results = f"\n\nResults to build on:\n{_report(needed, 8_000)}" if needed else ""
-    return (
-        f"{_goal(context)}{results}\n\nDo only this part of it: {item.task}\n\n"
-        f"Answer with what you found or did. If you cannot do it, begin your answer with {GIVING_UP}"
-    )
+    parts = [
+        _goal(context),
+        needed and f"Results to build on:\n{_report(context, needed)}",
+        f"Do only this part of it: {item.task}",
+        item.result and f"Go on from here, and repeat nothing:\n{item.result}",
+        f"Answer with what you found or did. If you cannot do it, begin your answer with {GIVING_UP}",
+    ]
+    return "\n\n".join(part for part in parts if isinstance(part, str) and part)
 
 
-def _report(items: Sequence[PlanItem], limit: int) -> str:
+def _report(context: Context, items: Sequence[PlanItem], limit: int = MAX_RESULT) -> str:
+    # A character for each token of the window is about a quarter of it. Compaction cannot shorten this text.
+    limit = min(limit, context.window // len(items))
     return "\n".join(
         f"{item.id}. [{item.state}] {item.task}\n{clip(item.result, limit)}".strip() for item in items
     )
 
 
-def _retold(messages: Sequence[Message], progress: _Progress) -> Iterator[Message]:
-    """The conversation with one report in place of the calls that this hook made."""
-    ours = [
-        at
-        for at, message in enumerate(messages)
-        if (isinstance(message, ToolResult) and message.name in (PLAN, ITEM))
-        or (isinstance(message, Assistant) and any(call.name in (PLAN, ITEM) for call in message.tool_calls))
-    ]
-    for at, message in enumerate(messages):
-        if at not in ours:
-            yield message
-        elif at == ours[-1] and progress.items:
-            report = _report(progress.items, 40_000 // len(progress.items))
-            yield User(
-                f"The plan was worked through:\n{report}\n\nNow give the final answer. Say what is not done."
-            )
+def _retold(messages: Sequence[Message], context: Context) -> list[Message]:
+    """The view with one report in place of the calls that this hook made, even if those are out of view."""
+    ours = [at for at, message in enumerate(messages) if _is_ours(message)]
+    retold = [message for message in messages if not _is_ours(message)]
+    if items := context.fold(_Progress).items:
+        report = f"The plan was worked through:\n{_report(context, items)}"
+        first_step = next((at for at, each in enumerate(retold) if each.role != "user"), len(retold))
+        at = ours[-1] + 1 - len(ours) if ours else first_step
+        retold.insert(at, User(f"{report}\n\nNow give the final answer. Say what is not done."))
+    return retold
+
+
+def _is_ours(message: Message) -> bool:
+    if isinstance(message, Assistant):
+        return any(call.name in (PLAN, ITEM) for call in message.tool_calls)
+    return isinstance(message, ToolResult) and message.name in (PLAN, ITEM)

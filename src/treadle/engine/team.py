@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from treadle.core import wording
 from treadle.core.errors import ModelError
-from treadle.core.events import CallDeferred, Ended, Resumed, Started
+from treadle.core.events import CallDeferred, CallStarted, Ended, Resumed, Started
 from treadle.core.limits import DEFAULTS, named
 from treadle.core.messages import ToolCall, ToolResult, User
 from treadle.engine.act import Waiting
@@ -21,9 +23,13 @@ ANSWER_BYTES = 1_500
 """What a parent keeps back for reading each sub-agent's answer in its closing turn."""
 
 
-def as_tool(blueprint: Blueprint, description: str) -> Tool:
+def as_tool(blueprint: Blueprint, description: str, *, images: bool = False) -> Tool:
+    """With `images`, the sub-agent is also shown those of its parent's task."""
+
     async def delegate(task: str, context: Context) -> ToolResult:
-        return await _delegate(context._lane, blueprint, ToolCall(context.call_id, blueprint.name), task)
+        parent, call = context._lane, ToolCall(context.call_id, blueprint.name)
+        message = User(task, parent.state.task.images if images else ())
+        return await _delegate(parent, blueprint, call, message)
 
     def validate(arguments: dict[str, object]) -> dict[str, object]:
         if arguments.keys() != {"task"} or not isinstance(task := arguments["task"], str) or not task.strip():
@@ -48,7 +54,7 @@ def as_tool(blueprint: Blueprint, description: str) -> Tool:
     )
 
 
-async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: str) -> ToolResult:
+async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: User) -> ToolResult:
     if len(parent.path) >= MAX_DEPTH:
         return wording.failure(
             call, "too_deep", f"Sub-agents nest {MAX_DEPTH} deep at most. Do this yourself."
@@ -56,7 +62,7 @@ async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: st
     lane = Lane(blueprint, parent.shared, (*parent.path, f"{call.name}:{call.id}"), parent)
     if not lane.state.ended or lane.state.ended.status == "paused":
         _keep_closing_turn(parent)
-        await _work(lane, task)
+        await _work(lane, task, _timeout(parent, call))
     ended = lane.state.ended
     assert ended
     match ended.status:
@@ -70,10 +76,13 @@ async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: st
     return ToolResult(call.id, ended.text)
 
 
-async def _work(lane: Lane, task: str) -> None:
+async def _work(lane: Lane, task: User, timeout: float | None) -> None:
     own = lane.blueprint.limits
     limits = {"steps": DEFAULTS["steps"]} | named(own)  # Its default time must not cut its parent's short.
-    lane.record(Resumed(limits) if lane.state.events else Started(User(task), lane.blueprint.name, limits))
+    if timeout is not None and timeout < math.inf:
+        seconds = limits.get("seconds")
+        limits["seconds"] = timeout if seconds is None else min(timeout, seconds)
+    lane.record(Resumed(limits) if lane.state.events else Started(task, lane.blueprint.name, limits))
     lane.bind(own.budget)
     try:
         await lane.open()
@@ -84,8 +93,17 @@ async def _work(lane: Lane, task: str) -> None:
         lane.record(Ended("failed", error=redact(str(error))))
 
 
+def _timeout(parent: Lane, call: ToolCall) -> float | None:
+    """The tool's own, which becomes the sub-agent's `seconds` so that it still answers."""
+    events = reversed(parent.state.events)
+    started = next(each for each in events if isinstance(each, CallStarted) and each.call_id == call.id)
+    return parent.tools[started.name].timeout
+
+
 def _keep_closing_turn(parent: Lane) -> None:
     if parent.meter and parent.state.calls:
         model, request = parent.blueprint.models[0], parent.request()
+        if parent.state.sample:  # The hooks will do to the closing turn what they did to the last step.
+            request = request.replace(instructions=parent.state.instructions, tools=parent.state.offered)
         tokens, _ = bound(parent, model, describe(parent, model, request), model.measure(request))
         parent.meter.hold(model.price, tokens + CLOSING_BYTES, ANSWER_BYTES * len(parent.state.calls.all))
