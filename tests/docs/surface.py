@@ -1,0 +1,108 @@
+"""The public API, read from the code: each exported name with its members and signatures."""
+
+import dataclasses
+import inspect
+import json
+import re
+import typing
+from importlib import import_module
+from inspect import Parameter
+
+import msgspec
+
+MODULES = [
+    "treadle",
+    "treadle.events",
+    "treadle.guards",
+    "treadle.journals",
+    "treadle.journals.export",
+    "treadle.memory",
+    "treadle.observe",
+    "treadle.observe.report",
+    "treadle.temporal",
+    "treadle.testing",
+    "treadle.tools",
+]
+# Without an underscore only because another part of treadle uses them. `Name()` is a constructor.
+INTERNAL = {
+    *("Context()", "Model()", "Run()", "Stream()"),
+    *("Budget.left", "Compaction.reader", "Journal.claim", "Memory.hook", "Memory.tools", "Price.worst"),
+    *("Provider.slots", "Tool.agent", "Tool.spec", "save"),
+}
+PROTOCOLS = {"__aenter__", "__aiter__", "__enter__", "__call__", "__add__"}
+
+
+def exports():
+    """Each module's public names, as (module, name, value)."""
+    for module in map(import_module, MODULES):
+        for name in sorted(set(module.__all__) - INTERNAL):
+            yield module.__name__, name, getattr(module, name)
+
+
+def public_bases(kind):
+    exported = {id(value) for _, _, value in exports()}
+    return [base for base in kind.__mro__[1:] if id(base) in exported]
+
+
+def members(kind):
+    """What a class adds to its public bases: a function for each method, and `None` for each attribute."""
+    found, inherited = {}, public_bases(kind)
+    for owner in reversed(kind.__mro__):
+        if owner.__module__.startswith("treadle.") and owner not in inherited:
+            found |= dict.fromkeys([*inspect.get_annotations(owner), *vars(owner), *_assigned(owner)])
+    for base in inherited:
+        found = {name: None for name in found if not hasattr(base, name)}
+    return {
+        name: value if inspect.isroutine(value := getattr(kind, name, None)) and callable(value) else None
+        for name in sorted(found)
+        if (name in PROTOCOLS or not name.startswith("_")) and f"{kind.__name__}.{name}" not in INTERNAL
+    }
+
+
+def _assigned(kind):
+    start = vars(kind).get("__init__")
+    if not inspect.isfunction(start) or dataclasses.is_dataclass(kind) or typing.Protocol in kind.__bases__:
+        return []
+    targets = re.findall(r"^ +(self\.[^=\n(]+) = ", inspect.getsource(start), re.M)
+    return re.findall(r"self\.(\w+)", " ".join(targets))
+
+
+def parameters(value):
+    """With `**options` spelt out, and without types, whose text differs between versions of Python."""
+    if f"{value.__name__}()" in INTERNAL or inspect.ismodule(value):
+        return None
+    if inspect.isclass(value) and issubclass(value, Exception) and "__init__" not in vars(value):
+        return None
+    fields = msgspec.structs.fields(value) if isinstance(value, type(msgspec.Struct)) else ()
+    made = {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
+    found = []
+    for name, given in inspect.signature(value).parameters.items():
+        if options := re.fullmatch(r"Unpack\[(\w+)\]", str(given.annotation)):
+            names = value.__globals__[options[1]].__annotations__
+            found += [Parameter(name, Parameter.KEYWORD_ONLY, default=_Text("...")) for name in names]
+        elif name != "self" and f"{value.__name__}.{name}" not in INTERNAL:
+            default = given.empty if given.default is given.empty else _shown(made.get(name, given.default))
+            found.append(Parameter(name, given.kind, default=default))
+    return found
+
+
+def signature(value):
+    return "" if (found := parameters(value)) is None else str(inspect.Signature(found))
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _shown(default):
+    if inspect.isclass(default):
+        return _Text(default.__name__)
+    if type(default).__module__.startswith("treadle.") and default == type(default)():
+        return _Text(f"{type(default).__name__}()")
+    return _Text(
+        json.dumps(default)
+        if isinstance(default, str)
+        else "..."
+        if type(default) is object
+        else repr(default)
+    )
