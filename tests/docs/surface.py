@@ -22,7 +22,9 @@ MODULES = [
     "treadle.temporal",
     "treadle.testing",
     "treadle.tools",
+    "treadle.tools.sandbox",
 ]
+WITHOUT_ALL = {"treadle.tools.sandbox": ["available"]}
 # Without an underscore only because another part of treadle uses them. `Name()` is a constructor.
 INTERNAL = {
     *("Context()", "Model()", "Run()", "Stream()"),
@@ -35,7 +37,7 @@ PROTOCOLS = {"__aenter__", "__aiter__", "__enter__", "__call__", "__add__"}
 def exports():
     """Each module's public names, as (module, name, value)."""
     for module in map(import_module, MODULES):
-        for name in sorted(set(module.__all__) - INTERNAL):
+        for name in sorted(set(WITHOUT_ALL.get(module.__name__) or module.__all__) - INTERNAL):
             yield module.__name__, name, getattr(module, name)
 
 
@@ -63,7 +65,7 @@ def _assigned(kind):
     start = vars(kind).get("__init__")
     if not inspect.isfunction(start) or dataclasses.is_dataclass(kind) or typing.Protocol in kind.__bases__:
         return []
-    targets = re.findall(r"^ +(self\.[^=\n(]+) = ", inspect.getsource(start), re.M)
+    targets = re.findall(r"^ +(self\.[\w., ]+)(?::.+)? = ", inspect.getsource(start), re.M)
     return re.findall(r"self\.(\w+)", " ".join(targets))
 
 
@@ -99,10 +101,6 @@ def _shown(default):
         return _Text(default.__name__)
     if type(default).__module__.startswith("treadle.") and default == type(default)():
         return _Text(f"{type(default).__name__}()")
-    return _Text(
-        json.dumps(default)
-        if isinstance(default, str)
-        else "..."
-        if type(default) is object
-        else repr(default)
-    )
+    if type(default) is object:  # A sentinel.
+        return _Text("...")
+    return _Text(json.dumps(default) if isinstance(default, str) else repr(default))
