@@ -5,6 +5,7 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/listings.py]
+extra_css: [site.css]
 
 theme:
   name: material

@@ -46,9 +46,8 @@ def library():
 def commands(command=app, path="treadle"):
     yield f"$ {path}"
     place, usual = 0, app.default_parameter
-    for argument in (
-        command.assemble_argument_collection(default_parameter=usual) if command.default_command else ()
-    ):
+    arguments = command.default_command and command.assemble_argument_collection(default_parameter=usual)
+    for argument in arguments or ():
         if not argument.parse or argument.children:
             continue
         traits = f"{' required' * argument.required}{' flag' * argument.is_flag()}"
@@ -104,9 +103,7 @@ def test_a_change_is_noticed(owner, name, value, expected, monkeypatch):
 def test_a_type_checker_sees_the_names_that_are_imported_late(module):
     module = import_module(module)
     body = ast.parse(inspect.getsource(module)).body
-    [block] = [
-        each for each in body if isinstance(each, ast.If) and ast.unparse(each.test) == "TYPE_CHECKING"
-    ]
+    [block] = [each for each in body if ast.unparse(each).startswith("if TYPE_CHECKING:")]
     assert sorted(name.name for line in block.body for name in line.names) == sorted(module.__all__)
 
 

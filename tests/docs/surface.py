@@ -1,10 +1,8 @@
 """The public API, read from the code: each exported name with its members and signatures."""
 
-import dataclasses
 import inspect
 import json
 import re
-import typing
 from importlib import import_module
 from inspect import Parameter
 
@@ -62,10 +60,7 @@ def members(kind):
 
 
 def _assigned(kind):
-    start = vars(kind).get("__init__")
-    if not inspect.isfunction(start) or dataclasses.is_dataclass(kind) or typing.Protocol in kind.__bases__:
-        return []
-    targets = re.findall(r"^ +(self\.[\w., ]+)(?::.+)? = ", inspect.getsource(start), re.M)
+    targets = re.findall(r"^ +(self\.[\w., ]+)(?::.+)? = ", inspect.getsource(kind), re.M)
     return re.findall(r"self\.(\w+)", " ".join(targets))
 
 

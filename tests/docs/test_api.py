@@ -18,7 +18,8 @@ def entry(name):
     section = re.search(rf"^### {name}\n(.*?)(?=^##|\Z)", PAGE, re.M | re.S)
     rows = re.findall(rf"^\| `{name}[`(].*", PAGE, re.M)
     assert section or rows, f"docs/api.md has no entry for {name}"
-    return " ".join((section[1] if section else rows[-1]).split())
+    text = " ".join((section[1] if section else rows[-1]).split())
+    return text.replace("( ", "(").replace(", )", ")")
 
 
 def names(value):
