@@ -323,17 +323,6 @@ async def test_concurrent_summaries_keep_each_others_notes(opened, location):
     assert memory.scratchpad() == "gist of both"
 
 
-async def test_a_replay_sees_the_recorded_briefing_and_no_store(local):
-    local.set("colour", "red")
-    recorded = Script(["ok"])
-    run = await Agent(recorded, memory=local).run("go")
-    local.clear()
-    model = Script(["ok"])
-    await Agent(model, hooks=[local.replaying(run.events)]).run("go")
-    assert model.requests[0].instructions == recorded.requests[0].instructions != ""
-    assert local.scopes() == []
-
-
 async def test_a_hung_embedder_holds_up_neither_the_loop_nor_the_run(opened, path):
     release = threading.Event()
 

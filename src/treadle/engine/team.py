@@ -27,9 +27,10 @@ def as_tool(blueprint: Blueprint, description: str, *, images: bool = False) -> 
     """With `images`, the sub-agent is also shown those of its parent's task."""
 
     async def delegate(task: str, context: Context) -> ToolResult:
-        parent, call = context._lane, ToolCall(context.call_id, blueprint.name)
-        message = User(task, parent.state.task.images if images else ())
-        return await _delegate(parent, blueprint, call, message)
+        parent = context._lane
+        return await _delegate(
+            parent, context.call_id, User(task, parent.state.task.images if images else ())
+        )
 
     def validate(arguments: dict[str, object]) -> dict[str, object]:
         if arguments.keys() != {"task"} or not isinstance(task := arguments["task"], str) or not task.strip():
@@ -54,7 +55,10 @@ def as_tool(blueprint: Blueprint, description: str, *, images: bool = False) -> 
     )
 
 
-async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: User) -> ToolResult:
+async def _delegate(parent: Lane, call_id: str, task: User) -> ToolResult:
+    tool = _called(parent, call_id)
+    assert tool.agent
+    blueprint, call = tool.agent, ToolCall(call_id, tool.agent.name)
     if len(parent.path) >= MAX_DEPTH:
         return wording.failure(
             call, "too_deep", f"Sub-agents nest {MAX_DEPTH} deep at most. Do this yourself."
@@ -62,7 +66,7 @@ async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: Us
     lane = Lane(blueprint, parent.shared, (*parent.path, f"{call.name}:{call.id}"), parent)
     if not lane.state.ended or lane.state.ended.status == "paused":
         _keep_closing_turn(parent)
-        await _work(lane, task, _timeout(parent, call))
+        await _work(lane, task, tool.timeout)
     ended = lane.state.ended
     assert ended
     match ended.status:
@@ -79,7 +83,7 @@ async def _delegate(parent: Lane, blueprint: Blueprint, call: ToolCall, task: Us
 async def _work(lane: Lane, task: User, timeout: float | None) -> None:
     own = lane.blueprint.limits
     limits = {"steps": DEFAULTS["steps"]} | named(own)  # Its default time must not cut its parent's short.
-    if timeout is not None and timeout < math.inf:
+    if timeout is not None and timeout < math.inf:  # As a limit of its own, so that it still answers.
         seconds = limits.get("seconds")
         limits["seconds"] = timeout if seconds is None else min(timeout, seconds)
     lane.record(Resumed(limits) if lane.state.events else Started(task, lane.blueprint.name, limits))
@@ -93,11 +97,11 @@ async def _work(lane: Lane, task: User, timeout: float | None) -> None:
         lane.record(Ended("failed", error=redact(str(error))))
 
 
-def _timeout(parent: Lane, call: ToolCall) -> float | None:
-    """The tool's own, which becomes the sub-agent's `seconds` so that it still answers."""
+def _called(parent: Lane, call_id: str) -> Tool:
+    """The tool as its parent holds it, which may be a copy with other options."""
     events = reversed(parent.state.events)
-    started = next(each for each in events if isinstance(each, CallStarted) and each.call_id == call.id)
-    return parent.tools[started.name].timeout
+    started = next(each for each in events if isinstance(each, CallStarted) and each.call_id == call_id)
+    return parent.tools[started.name]
 
 
 def _keep_closing_turn(parent: Lane) -> None:

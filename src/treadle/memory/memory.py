@@ -6,15 +6,14 @@ import atexit
 import copy
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any, Self
 from uuid import UUID
 
 from treadle.core.errors import ConfigError
-from treadle.core.events import Event
 from treadle.memory.embedder import DEFAULT_MODEL, Onnx, installed
-from treadle.memory.hook import Remembering, Replaying
+from treadle.memory.hook import Remembering
 from treadle.memory.inputs import (
     MAX_QUERY,
     checked_count,
@@ -183,11 +182,6 @@ class Memory:
         self._store.delete(
             self._name, [(table, "scope", self._name) for table in ("facts", "items", "notes")]
         )
-
-    @staticmethod
-    def replaying(events: Iterable[Event]) -> Hook:
-        """A hook to stand in for `hook` in a replay of these events. It neither reads nor writes a store."""
-        return Replaying(events)
 
     def close(self) -> None:
         """Close the connections now rather than when they are idle. A later use opens new ones."""
