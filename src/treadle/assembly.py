@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,7 +63,7 @@ def tools(given: Any) -> tuple[dict[str, Tool], list[Toolset]]:
 
 
 def _flat(given: Any) -> Iterator[Tool | Toolset]:
-    if hasattr(given, "as_tool"):
+    if hasattr(given, "_blueprint"):
         yield given.as_tool()
     elif isinstance(given, Tool | Toolset):
         yield given
@@ -71,7 +71,7 @@ def _flat(given: Any) -> Iterator[Tool | Toolset]:
         yield tool(given)
     elif isinstance(given, Mapping):
         yield from (tool(function, name=name) for name, function in given.items())
-    elif isinstance(given, Iterable) and not isinstance(given, str | bytes):
+    elif isinstance(given, Collection | Iterator) and not isinstance(given, str | bytes):
         for each in given:
             yield from _flat(each)
     else:

@@ -74,6 +74,8 @@ def _storable(value: Any, depth: int) -> Any:
     """`value` as it will read back from JSON, so that a resumed run sees what this one does."""
     if isinstance(value, str):
         return clean(value)
+    if type(value) is int and value.bit_length() < 64:
+        return value
     if depth == 0:
         raise ValueError("nested too deeply")
     if isinstance(value, dict):

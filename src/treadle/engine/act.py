@@ -74,7 +74,8 @@ async def _settle(lane: Lane, call: ToolCall) -> None:
             f"An act hook returned {type(result).__name__}, where a treadle.ToolResult is needed."
         )
     lane.record(CallEnded(ToolResult(call.id, result.text, bool(result.is_error), call.name, result.images)))
-    await lane.log.commit()
+    if lane.state.calls or not lane.blueprint.hooks_are_ours:  # Else one write holds it and what is next.
+        await lane.log.commit()
 
 
 async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Context) -> ToolResult:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.limits import Limits
@@ -29,6 +30,11 @@ class Blueprint:
     instructions: Instructions = ""
     hooks: Sequence[Hook] = ()
     closing_turn: bool = True
+
+    @cached_property
+    def hooks_are_ours(self) -> bool:
+        """Whether no hook can block, or end the process, before the loop next writes to the journal."""
+        return all(type(hook).__module__.startswith("treadle.guards.") for hook in self.hooks)
 
     def overriding(self, method: str) -> list[Hook]:
         """The hooks that have something to do in this method."""

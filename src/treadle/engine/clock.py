@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from treadle.core.errors import LimitReached
 
@@ -41,32 +42,50 @@ class Clock:
 
 
 class Deadline:
-    """Cancels the block at a time on the clock, and raises `LimitReached` from it."""
+    """Cancels a block at a time on the clock, and raises `LimitReached` from it.
 
-    def __init__(self, clock: Clock, at: float) -> None:
-        self._clock, self._at = clock, at
+    It serves one task, for block after block, and keeps its timer between them until it is closed.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._at = math.inf
         self._timer: asyncio.TimerHandle | None = None
-        self._cancels = 0
+        self._task: asyncio.Task[Any] | None = None  # While it is in a block.
+        self._cancels = self._before = 0
+
+    def at(self, moment: float) -> Deadline:
+        if moment != self._at:
+            self.close()
+            self._at = moment
+        return self
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def __enter__(self) -> None:
         if (left := self._at - self._clock.now()) <= 0:
             raise LimitReached("seconds")
         if left < math.inf and (task := asyncio.current_task()):
             self._task, self._before = task, task.cancelling()
-            self._timer = task.get_loop().call_later(left, self._expire)
+            self._timer = self._timer or task.get_loop().call_later(left, self._expire)
 
     def _expire(self) -> None:
-        if (left := self._at - self._clock.now()) <= 0:  # Otherwise the clock stood still meanwhile.
-            self._cancels += 1
-            self._task.cancel()
-        self._timer = self._task.get_loop().call_later(
-            max(left, _AGAIN) if left > 0 else 5 * _AGAIN, self._expire
-        )
+        self._timer = None
+        if task := self._task:
+            if (left := self._at - self._clock.now()) <= 0:  # Otherwise the clock stood still meanwhile.
+                self._cancels += 1
+                task.cancel()
+            self._timer = task.get_loop().call_later(
+                max(left, _AGAIN) if left > 0 else 5 * _AGAIN, self._expire
+            )
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        if self._timer:
-            self._timer.cancel()
-        for _ in range(self._cancels):
-            self._task.uncancel()
-        if self._cancels and kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
-            raise LimitReached("seconds") from None
+        task, cancels, self._task, self._cancels = self._task, self._cancels, None, 0
+        if task and cancels:
+            for _ in range(cancels):
+                task.uncancel()
+            if kind is asyncio.CancelledError and task.cancelling() <= self._before:
+                raise LimitReached("seconds") from None

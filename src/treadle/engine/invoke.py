@@ -48,17 +48,21 @@ def validated(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 async def invoke(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
+    if tool.timeout is None:
+        return await _outcome(tool, call, arguments)
     try:
         async with asyncio.timeout(tool.timeout):
-            if inspect.iscoroutinefunction(tool.function):
-                return await in_task(_awaited(call, lambda: tool.function(**arguments)))
-            outcome = await in_thread(_called, tool, call, arguments)
-            return (
-                outcome if isinstance(outcome, ToolResult) else await in_task(_awaited(call, lambda: outcome))
-            )
+            return await _outcome(tool, call, arguments)
     except TimeoutError:
         message = f"{call.name} did not finish in {tool.timeout:g} seconds. It may have taken effect."
         return failure(call, "timeout", f"{message} Check before you repeat it.")
+
+
+async def _outcome(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
+    if inspect.iscoroutinefunction(tool.function):
+        return await in_task(_awaited(call, lambda: tool.function(**arguments)))
+    outcome = await in_thread(_called, tool, call, arguments)
+    return outcome if isinstance(outcome, ToolResult) else await in_task(_awaited(call, lambda: outcome))
 
 
 def _called(
@@ -66,9 +70,10 @@ def _called(
 ) -> ToolResult | Awaitable[Any] | AsyncIterator[Any]:
     try:
         value = tool.function(**arguments)
-        return (
-            value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else _result(call, value)
+        later = not isinstance(value, str) and (
+            inspect.isawaitable(value) or isinstance(value, AsyncIterator)
         )
+        return value if later else _result(call, value)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         return _raised(call, error)
 
@@ -96,6 +101,8 @@ def _raised(call: ToolCall, error: BaseException) -> ToolResult:
 
 
 def _result(call: ToolCall, value: Any) -> ToolResult:
+    if isinstance(value, str):
+        return ToolResult(call.id, redact(value), name=call.name)
     if isinstance(value, Image):
         value = [value]
     elif isinstance(value, Iterator):

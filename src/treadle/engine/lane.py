@@ -48,6 +48,7 @@ class Lane:
         self.thinkers, self.actors, self.turners = map(blueprint.overriding, ("think", "act", "turn"))
         self.meter: Meter | None = None
         self.soft = self.hard = math.inf  # When work stops, and when the closing turn does.
+        self._deadline = Deadline(self.clock)
         self.unsettled: list[tuple[int, Reply]] = []  # Replies that are on their way back through the hooks.
         self.folds: dict[type, tuple[Any, int]] = {}
 
@@ -97,7 +98,12 @@ class Lane:
         return self.hard if self.state.limited or self.state.answer else self.soft
 
     def deadline(self) -> Deadline:
-        return Deadline(self.clock, self.due)
+        return self._deadline.at(self.due)
+
+    def close(self) -> None:
+        self._deadline.close()
+        if self.meter:
+            self.meter.close()
 
     def request(self) -> Request:
         """The next step's request, before any hook."""

@@ -66,8 +66,10 @@ class Log:
 
     async def commit(self) -> None:
         """Wait until all events so far are stored. After one failure it always raises."""
-        if self._due and isinstance(self.tree.events[-1], CallStarted):
-            await asyncio.sleep(0)  # Calls that start together share one fsync.
+        if self._due and isinstance(last := self.tree.events[-1], CallStarted):
+            calls = self.tree.states[last.path].calls
+            if calls and len(calls.all) > 1:
+                await asyncio.sleep(0)  # Calls that start together share one fsync.
         self._flush()
         if self._writer:
             await asyncio.shield(self._writer)

@@ -25,8 +25,7 @@ async def drive(lane: Lane) -> None:
                     raise
                 close(lane, lane.state.limited.reason)  # No closing turn to be had: a digest will do.
     finally:
-        if lane.meter:
-            lane.meter.close()
+        lane.close()
 
 
 async def perform(move: Move, lane: Lane) -> None:

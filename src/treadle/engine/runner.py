@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,10 +110,8 @@ class Runner:
         seconds, usd = events[0].limits["seconds"], events[0].limits["usd"]
         _require_prices(self.blueprint, usd is not None or bool(self.budget and self.budget.usd is not None))
         # If opening takes all the time, the loop's own deadline closes the run.
-        with (
-            suppress(LimitReached),
-            Deadline(lane.clock, lane.clock.now() + (math.inf if seconds is None else seconds)),
-        ):
+        deadline = Deadline(lane.clock).at(lane.clock.now() + (math.inf if seconds is None else seconds))
+        with suppress(LimitReached), closing(deadline), deadline:
             await lane.open()
             if not self.opening.say:
                 _require_tools(self.id, lane.state, lane.tools)

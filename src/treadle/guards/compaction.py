@@ -60,9 +60,11 @@ class Compaction(Hook):
             return await proceed(request)
         refused: Request | None = None
         while (window := self._window(context)) >= SMALLEST_WINDOW or not refused:
-            await self._fit(request, context, window)
-            shown = _shown(request, context)
-            size = context.estimate(shown)
+            self._trim(context, window)
+            size = context.estimate(shown := _shown(request, context))
+            if size > self.trigger * window:
+                await self._shrink(request, context, window)
+                size = context.estimate(shown := _shown(request, context))
             if not refused and size > window and self._beyond_doubt(context, size):
                 break
             if not refused or shown.messages != refused.messages:
@@ -92,10 +94,8 @@ class Compaction(Hook):
     def _result_bytes(self, window: int) -> int:
         return max(400, int(window * self.result_share * BYTES))
 
-    async def _fit(self, request: Request, context: Context, window: int) -> None:
-        def size() -> int:
-            return context.estimate(_shown(request, context))
-
+    def _trim(self, context: Context, window: int) -> None:
+        """What is done however much room there is."""
         messages, shape = context.messages, context.fold(_Shape)
         _shorten(context, range(shape.examined, len(messages)), self._result_bytes(window))
         shape.examined = len(messages)
@@ -103,8 +103,12 @@ class Compaction(Hook):
             steps = [at for at in range(shape.start, len(messages)) if isinstance(messages[at], Assistant)]
             if len(steps) > self.last:
                 _drop(context, steps[-self.last], shape.summary)
-        if size() <= self.trigger * window:
-            return
+
+    async def _shrink(self, request: Request, context: Context, window: int) -> None:
+        def size() -> int:
+            return context.estimate(_shown(request, context))
+
+        messages, shape = context.messages, context.fold(_Shape)
         recent = _recent(context, int(RECENT * window * BYTES))
         old = _visible(context, recent)
         _mask(context, recent)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -29,6 +31,7 @@ from treadle.providers.settings import Settings, merge
 
 _STOPS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
+_items, _later = attrgetter("items"), attrgetter("later")
 
 
 class _Call(Struct):
@@ -253,9 +256,12 @@ class Chat(Dialect):
             messages.append({"role": self._system, "content": clean(request.instructions)})
         # Mistral refuses a user's message straight after a result.
         bridge = [{"role": "assistant", "content": "Noted."}] if self.service == "mistral" else []
+        pieces = self.pieces(request.messages)
+        if not (bridge or any(map(_later, pieces))):
+            return [*messages, *chain.from_iterable(map(_items, pieces))]
         images: list[Any] = []
         after_result = False
-        for piece in self.pieces(request.messages):
+        for piece in pieces:
             if piece.role == "tool":
                 images += piece.later
                 after_result = True

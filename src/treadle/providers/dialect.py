@@ -53,6 +53,7 @@ class Dialect:
         self.fields = dict(settings.fields)
         self.bounds = Bounds(self.model)
         self._key = f"{name} at {service}"
+        self._last = f"last request of {self._key}"
         self._format: tuple[Json | None, Raw | None] = (None, None)
 
     def path(self, base: str, stream: bool) -> str:
@@ -83,14 +84,22 @@ class Dialect:
         raise NotImplementedError
 
     def pieces(self, messages: Sequence[Message]) -> list[Piece]:
-        key, turn, pieces = self._key, _NOBODY, []
-        for message in messages:
+        """The first message keeps the last request that began with it, which the next one mostly extends."""
+        if not messages:
+            return []
+        key, kept = self._key, messages[0].__dict__
+        rest, pieces, turn = kept.get(self._last) or ([], [], _NOBODY)
+        if messages[1 : len(pieces)] != rest:
+            pieces, turn = [], _NOBODY
+        pieces = pieces.copy()
+        for message in messages[len(pieces) :]:
             if type(message) is Assistant:
                 turn = message
             piece = message.__dict__.get(key)
             if piece is None or piece.basis is not turn.native:
                 piece = message.__dict__[key] = self._piece(message, turn)
             pieces.append(piece)
+        kept[self._last] = messages[1:], pieces, turn
         return pieces
 
     def _piece(self, message: Message, turn: Assistant) -> Piece:

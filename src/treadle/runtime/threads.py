@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from treadle.runtime.slots import wake
 
@@ -17,6 +18,9 @@ T = TypeVar("T")
 
 MAX_THREADS = 512
 IDLE_SECONDS = 5.0
+BRIEF_SECONDS = 0.0005
+"""How long the event loop stands still for a function, as that is cheaper than being woken by a quick one."""
+
 CANCEL_SECONDS = 1.0
 """How long cancelled work may take to clean up before it is left behind."""
 
@@ -33,9 +37,14 @@ class _Pool:
         self._spare = 0  # Idle threads less waiting jobs.
         self._room = MAX_THREADS
 
+    @property
+    def idle(self) -> bool:
+        """Whether there are threads, and none has work."""
+        return 0 < self._spare >= MAX_THREADS - self._room
+
     def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
         self.adjust(spare=-1)
+        self._jobs.put(job)
 
     def adjust(self, spare: int = 0, room: int = 0) -> None:
         with self._lock:
@@ -69,29 +78,48 @@ if hasattr(os, "register_at_fork"):
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run a blocking function with the caller's context variables. Cancelling abandons it."""
-    future: asyncio.Future[tuple[T, BaseException | None]] = asyncio.get_running_loop().create_future()
-    context = contextvars.copy_context()
-    claim = threading.Lock()  # Whoever takes it first, the job's end or its abandonment, wins.
-
-    def job() -> None:
-        try:
-            if not claim.locked():
-                wake(future, (context.run(function, *args, **kwargs), None))
-        except BaseException as error:
-            wake(future, (None, error))
-        if not claim.acquire(blocking=False):
-            _pool.adjust(room=-1)
-
+    job = _Job(partial(contextvars.copy_context().run, function, *args, **kwargs))
+    alone = _pool.idle
     _pool.submit(job)
-    try:
-        value, error = await future
-    except asyncio.CancelledError:
-        if claim.acquire(blocking=False):
-            _pool.adjust(room=+1)
-        raise
-    if error is not None:
-        raise error
-    return value
+    ended = alone and job.running.acquire(timeout=BRIEF_SECONDS)
+    await (asyncio.sleep(0) if ended else job.wait())  # Either way, other tasks get a turn.
+    if job.error is not None:
+        raise job.error
+    return job.value
+
+
+class _Job(Generic[T]):
+    value: T
+    error: BaseException | None = None
+    _waiter: asyncio.Future[None] | None = None
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self._claim = threading.Lock()  # Whoever takes it first, the job's end or its abandonment, wins.
+        self.running = threading.Lock()
+        self.running.acquire()
+
+    def __call__(self) -> None:
+        try:
+            if not self._claim.locked():
+                self.value = self._work()
+        except BaseException as error:
+            self.error = error
+        if not self._claim.acquire(blocking=False):
+            _pool.adjust(room=-1)
+        self.running.release()
+        if self._waiter:
+            wake(self._waiter)
+
+    async def wait(self) -> None:
+        self._waiter = asyncio.get_running_loop().create_future()
+        try:
+            if self.running.locked():  # Looked at only now, so that the job's end cannot slip between.
+                await self._waiter
+        except asyncio.CancelledError:
+            if self._claim.acquire(blocking=False):
+                _pool.adjust(room=+1)
+            raise
 
 
 async def in_task(work: Coroutine[Any, Any, T]) -> T:
