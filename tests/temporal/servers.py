@@ -1,12 +1,15 @@
-"""A throw-away Temporal server on loopback, and `treadle` in processes of its own."""
+"""A throw-away Temporal server on loopback, a proxy for it, and `treadle` in processes of its own."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.servers import free_port, require
 
@@ -75,6 +78,31 @@ class TemporalServer:
     def command(self, *words):
         command = [self.program, *words, "--address", self.address]
         return subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=60)
+
+
+@asynccontextmanager
+async def forwarded(address, tls=None):
+    """A second `address` for a server, which may speak TLS. `heard` has what each client sent."""
+    heard, writers = [], []
+
+    async def pump(reader, writer, copy):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(2**16):
+                copy += data
+                writer.write(data)
+
+    async def serve(reader, writer):
+        answers, onward = await asyncio.open_connection(*address.split(":"))
+        writers.extend([writer, onward])
+        heard.append(sent := bytearray())
+        await asyncio.gather(pump(reader, onward, sent), pump(answers, writer, bytearray()))
+
+    with closing(await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)) as server:
+        try:
+            yield SimpleNamespace(address=f"127.0.0.1:{server.sockets[0].getsockname()[1]}", heard=heard)
+        finally:
+            for writer in writers:
+                writer.transport.abort()
 
 
 class WorkerProcess(subprocess.Popen):

@@ -1,12 +1,16 @@
 """Submitting and steering runs, with a real server and a real worker."""
 
 import asyncio
+import os
+import ssl
+import subprocess
 from dataclasses import dataclass
 
 import pytest
 
-from tests.servers import free_port
+from tests.servers import free_port, require
 from tests.temporal.kit import by_step, echo, kinds, until
+from tests.temporal.servers import forwarded
 from treadle import Agent, Budget, ConfigError, Context, Journal, Limits, RunBusy, RunNotFound, tool
 from treadle.temporal import Client, TemporalError, Worker
 from treadle.testing import call
@@ -184,12 +188,13 @@ async def test_cancelling_the_workflow_cancels_the_run(fleet):
         assert (await client.wait("r")).status == "cancelled"
 
 
-async def test_a_terminated_workflow_is_reported_and_replaced(fleet):
+async def test_a_terminated_workflow_is_reported_and_replaced(fleet, caplog):
     client = fleet.client(agent := Agent(by_step("Hello")))
     await client.submit("Greet", id="r")
     await (await fleet.workflow("r")).terminate()
     with pytest.raises(TemporalError, match="treadle resume r"):
         await client.wait("r")
+    assert caplog.text.count(f"No worker serves the queue {fleet.queue}") == 1
     await client.resume("r")
     async with fleet.worker(agent):
         assert (await client.wait("r")).output == "Hello"
@@ -245,9 +250,54 @@ async def test_temporals_own_settings_are_used(fleet, monkeypatch):
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "nowhere")
     with pytest.raises(TemporalError, match="namespace nowhere"):
         await fleet.client(refunder()).submit("Refund")
-    with pytest.raises(TemporalError, match="namespace nowhere"):
+    with pytest.raises(TemporalError, match=r"nowhere: Namespace nowhere is not found\. Check"):
         await Worker(refunder(), journal=fleet.journal).run()
     assert len(await fleet.journal.runs()) == 1
+
+
+def certificate(folder, name):
+    """The paths of a new self-signed certificate and of its key."""
+    options = (
+        f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -days 1 "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE "
+        f"-out {name}.pem -keyout {name}.key -config {os.devnull}"
+    )
+    subprocess.run([require("openssl"), *options.split()], cwd=folder, check=True, capture_output=True)
+    return str(folder / f"{name}.pem"), str(folder / f"{name}.key")
+
+
+def headers(sent):
+    """Of each request on an HTTP/2 connection."""
+    decoder, at = pytest.importorskip("hpack").Decoder(), len(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+    while at < len(sent):
+        end = at + 9 + int.from_bytes(sent[at : at + 3])
+        if sent[at + 3] == 1:
+            yield dict(decoder.decode(bytes(sent[at + 9 : end])))
+        at = end
+
+
+async def test_mutual_tls_and_an_api_key(fleet, monkeypatch, tmp_path):
+    theirs, ours = certificate(tmp_path, "server"), certificate(tmp_path, "client")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=ours[0])
+    tls.load_cert_chain(*theirs)
+    tls.set_alpn_protocols(["h2"])
+    tls.verify_mode = ssl.CERT_REQUIRED
+    agent = Agent(by_step("Hello"))
+    async with forwarded(fleet.address, tls) as proxy:
+        fleet.address = proxy.address
+        monkeypatch.setenv("TEMPORAL_API_KEY", "the-key")
+        monkeypatch.setenv("TEMPORAL_TLS_CLIENT_CERT_PATH", ours[0])
+        monkeypatch.setenv("TEMPORAL_TLS_CLIENT_KEY_PATH", ours[1])
+        with pytest.raises(TemporalError, match="certificate"):
+            await fleet.client(agent).submit("Greet")
+        assert not proxy.heard
+        monkeypatch.setenv("TEMPORAL_TLS_SERVER_CA_CERT_PATH", theirs[0])
+        async with fleet.worker(agent), fleet.client(agent) as client:
+            assert (await client.wait((await client.submit("Greet")).id)).output == "Hello"
+    requests = [request for sent in proxy.heard for request in headers(sent)]
+    assert {request.get("authorization") for request in requests} == {"Bearer the-key"}
+    methods = {request[":path"].rpartition("/")[2] for request in requests}
+    assert {"SignalWithStartWorkflowExecution", "PollActivityTaskQueue"} <= methods
 
 
 async def test_bad_requests_are_refused(fleet):

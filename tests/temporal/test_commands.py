@@ -1,5 +1,6 @@
 """The real commands, each in a process of its own."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -9,7 +10,8 @@ import time
 import pytest
 
 from tests.servers import free_port, require
-from tests.temporal.servers import ROOT, TREADLE, WorkerProcess, environment
+from tests.temporal.desk import agent
+from tests.temporal.servers import ROOT, TREADLE, WorkerProcess, environment, forwarded
 
 AGENT = "tests.temporal.desk:agent"
 
@@ -46,8 +48,9 @@ def treadle(fleet, tmp_path, postgres):
 
 def test_a_paused_run_outlives_every_worker_and_all_commands_work_on_it(treadle, tmp_path):
     with treadle.worker("one.log"), treadle.worker("two.log"):
-        paused = json.loads(treadle.submit("refund", "--id", "r-1", "--wait", "--json", code=4).stdout)
-    [pending] = paused["pending"]
+        paused = treadle.submit("refund", "--id", "r-1", "--wait", "--json", code=4)
+    [pending] = json.loads(paused.stdout)["pending"]
+    assert f"refund needs approval ({pending['id']})\n  order: 7\n" in paused.stderr
     [listed] = json.loads(treadle("runs", "--json").stdout)
     assert (listed["id"], listed["status"], listed["pending"]) == ("r-1", "paused", [pending])
 
@@ -89,10 +92,20 @@ def test_mistakes_are_explained(treadle):
     assert "TREADLE_JOURNAL" in treadle("worker", AGENT, *treadle.where, code=2, TREADLE_JOURNAL="").stderr
     nowhere = "--temporal", f"127.0.0.1:{free_port()}"
     assert "connection refused" in treadle("worker", AGENT, *nowhere, code=1).stderr
-    treadle.submit("refund", "--id", "r")
+    unpriced = "examples/fleet/shop.py:agent", "Refund order 1.", "--usd", 1
+    assert "needs a price" in treadle("submit", *unpriced, *treadle.where, code=2).stderr
+    assert "No worker serves the queue" in treadle.submit("refund", "--id", "r").stderr
     key = {"TEMPORAL_API_KEY": "a-key-that-must-stay-secret"}
     assert "set TEMPORAL_ADDRESS" in treadle("resume", "r", code=2, **key).stderr
     assert "Cancelled" in treadle("cancel", "r", **key).stderr
+
+
+async def test_resume_reaches_a_server_that_goes_by_another_name(treadle, fleet):
+    async with forwarded(fleet.address) as old:
+        await fleet.client(agent, address=old.address).submit("refund", id="r")
+    async with fleet.worker(agent):
+        done = await asyncio.to_thread(treadle, "resume", "r", code=4, TEMPORAL_ADDRESS=fleet.address)
+    assert f"submitted at {old.address}. Using {fleet.address}" in done.stderr
 
 
 def script(*words):

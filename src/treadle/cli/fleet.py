@@ -16,12 +16,14 @@ from cyclopts import Parameter
 
 import treadle
 from treadle.cli import inputs, screen
+from treadle.cli.approvals import show_call
 from treadle.cli.building import DEFAULT_USD
 from treadle.cli.loading import load_agent, load_object
 from treadle.cli.options import NO_LIMITS, Json, LimitFlags, journal_flags
 from treadle.cli.outcome import INTERRUPTED, as_json, conclude
 from treadle.core.errors import ConfigError, RunFailed
 from treadle.core.limits import named
+from treadle.engine.runner import _require_prices
 from treadle.runtime.keys import redact
 
 if TYPE_CHECKING:
@@ -118,11 +120,15 @@ async def submit(
     loaded = load_agent(agent)
     client = Client(loaded, journal=journal, address=temporal, namespace=namespace, queue=queue)
     flags = journal_flags(journal or (loaded.journal._database.name if loaded.journal else None))
+    bounds = _with_usual_ceiling(limits, loaded).limits()
+    usd = (named(loaded.limits) | named(bounds)).get("usd")
+    _require_prices(loaded._blueprint, usd is not None)  # Now, and not as a failed run later.
     text = await inputs.task_from(task, True) if task == "-" else task
     async with client:
-        run = await client.submit(text, id=id, limits=_with_usual_ceiling(limits, loaded).limits())
+        run = await client.submit(text, id=id, limits=bounds)
         if wait:
             return conclude(await _watch(client, run), json=json, flags=flags)
+        await client._warn_if_deserted(run)
     screen.write_json(as_json(run)) if json else screen.write(run.id)
     return 0
 
@@ -167,13 +173,16 @@ def _client_of(run: treadle.Run[Any], journal: treadle.Journal) -> Client[Any]:
     place, own = place_of(run), settings()
     if place is None:
         raise ConfigError(f"The meta of run {run.id} has a key 'temporal' that names no server. Rename it.")
+    # The server may have moved, or go by another name from here.
+    if (address := own.get("target_host")) and address != place.address:
+        screen.tell(f"Run {run.id} was submitted at {place.address}. Using {address}, as your settings say.")
     # Anyone may have written the journal, so its word is not enough to send a key somewhere.
-    if (own.get("api_key") or own.get("rpc_metadata")) and own.get("target_host") != place.address:
+    if not address and (own.get("api_key") or own.get("rpc_metadata")):
         raise ConfigError(
             f"Run {run.id} was submitted to Temporal at {place.address}. "
             "To use your key there, set TEMPORAL_ADDRESS to that address."
         )
-    return Client(journal=journal, address=place.address, namespace=place.namespace)
+    return Client(journal=journal, address=address or place.address, namespace=place.namespace)
 
 
 async def _watch(client: Client[Any], run: treadle.Run[Any]) -> treadle.Run[Any]:
@@ -185,7 +194,10 @@ async def _watch(client: Client[Any], run: treadle.Run[Any]) -> treadle.Run[Any]
             screen.tell(f"Run {run.id} is with the workers of {client._address(run)[0]}.")
             async for event in client.follow(run.id, len(run.events)):
                 narrator.tell(event)
-        return await client.wait(run.id)
+        run = await client.wait(run.id)
+        for call in run.pending:
+            show_call(run, call, None, screen.err())
+        return run
     except RunFailed as failure:
         return failure.run
     except asyncio.CancelledError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import shlex
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
@@ -68,6 +69,7 @@ class Client(Generic[T]):
         self._agent, self.journal, self._queue = agent, journal_of(agent, journal), queue_of(agent, queue)
         self._output = agent._blueprint.output if agent else None
         self._service = Service(address, namespace)
+        self._looked_at: set[str] = set()
 
     async def __aenter__(self) -> Self:
         await self.journal.__aenter__()
@@ -226,6 +228,7 @@ class Client(Generic[T]):
         """Returns only if the run's workflow is gone."""
         await asyncio.sleep(2)  # A short run is over by now.
         run = await self.journal.get(id)
+        await self._warn_if_deserted(run)
         here = (place := place_of(run)) and place.address == self._service.address
         while True:
             try:
@@ -242,6 +245,18 @@ class Client(Generic[T]):
         return TemporalError(
             f"The workflow of run {id} is gone: {cause}. To start another: treadle resume {id}"
         )
+
+    async def _warn_if_deserted(self, run: Run[Any]) -> None:
+        """Once for each queue. A mistyped name would otherwise look like a slow run."""
+        if run.status == "running" and (queue := self._address(run)[0]) not in self._looked_at:
+            self._looked_at.add(queue)
+            if await self._service.is_deserted(queue):
+                _log.warning(
+                    "No worker serves the queue %s yet, so its runs wait. To start one: "
+                    "treadle worker MODULE:AGENT --queue %s",
+                    queue,
+                    shlex.quote(queue),
+                )
 
     async def _handle(self, run: Run[Any]) -> WorkflowHandle[Any, Any]:
         return (await self._service.connect()).get_workflow_handle(self._address(run)[1])

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 import temporalio.client
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.service import RPCError
 
@@ -20,6 +24,7 @@ from treadle.journals import Journal
 from treadle.runtime import keys
 
 CONNECT_SECONDS = 15
+LOOK_TIMEOUT = timedelta(seconds=5)
 META = "temporal"
 
 Location = Journal | str | os.PathLike[str]
@@ -75,17 +80,37 @@ class Service:
                     self._client = await temporalio.client.Client.connect(**options)
         return self._client
 
+    async def check(self) -> None:
+        """Raise unless the namespace can be used. The SDK's worker finds out too, and prints a raw status."""
+        service = (await self.connect()).workflow_service
+        request = DescribeNamespaceRequest(namespace=self.namespace)
+        with self.explained():
+            await service.describe_namespace(request, retry=True, timeout=timedelta(seconds=CONNECT_SECONDS))
+
+    async def is_deserted(self, queue: str) -> bool:
+        """Whether the server says that no worker has asked for this queue lately."""
+        request = DescribeTaskQueueRequest(namespace=self.namespace, task_queue=TaskQueue(name=queue))
+        try:
+            service = (await self.connect()).workflow_service
+            return not (await service.describe_task_queue(request, timeout=LOOK_TIMEOUT)).pollers
+        except (TemporalError, RPCError):
+            return False
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Around a request to the server."""
         try:
             yield
         except (RPCError, RuntimeError, ValueError, TimeoutError) as error:
-            cause = "connection refused" if "ConnectionRefused" in str(error) else str(error) or "no answer"
+            cause, hint = str(error) or "no answer", ""
+            if "ConnectionRefused" in cause:
+                cause, hint = "connection refused", " To start a server here: temporal server start-dev"
+            elif found := re.search(r"InvalidCertificate\((\w+)", cause):
+                cause = f"its TLS certificate is not accepted ({found[1]})"
             raise TemporalError(
                 f"Cannot use Temporal at {self.address}, namespace {self.namespace}: "
                 f"{keys.redact(cause).rstrip('.')}. Check the server and the TEMPORAL_* settings, "
-                "then retry. To start a server here: temporal server start-dev"
+                f"then retry.{hint}"
             ) from None
 
 

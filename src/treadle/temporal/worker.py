@@ -68,6 +68,7 @@ class Worker:
 
     async def run(self) -> None:
         """Work until cancelled. Then hand each run over to the other workers, within `grace` seconds."""
+        await self._service.check()
         client, self._cut_off = await self._service.connect(), math.inf
         async with self._journal, self._agent:
             await self._journal.runs(limit=0)  # A wrong URL should stop the worker, not its runs.
