@@ -140,6 +140,7 @@ class _Sorter:
                 self._notes[event.path].append(event)
             case ev.CallStarted():
                 leg.started.add(event.call_id)
+                leg.delegated |= state.children.keys() & {event.call_id}  # It may have ended before a crash.
             case ev.CallEnded():
                 leg.outcomes[event.result.call_id] = event
                 leg.notes[event.result.call_id] = self._notes.pop(event.path, [])
