@@ -1,6 +1,7 @@
 # Needs only Python 3.11 or later. If uv is on PATH, it does the installing, which is quicker.
 PYTHON ?= python3
 BIN := .venv/bin
+export NO_MKDOCS_2_WARNING := 1
 INSTALL := $(if $(shell command -v uv),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
 
 .PHONY: demo test lint check format docs bench fleet lock

@@ -131,3 +131,12 @@ def postgres(postgres_server):
     url = postgres_server.database()
     yield url
     postgres_server.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
+def restored(url, dump):
+    """The URL, once a file of SQL has been run there."""
+    import psycopg
+
+    with psycopg.connect(url) as connection:
+        connection.execute(dump.read_bytes())
+    return url

@@ -2,11 +2,13 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.cli.kit import TOOLS, call, suggested, until
 from treadle import Agent, Journal, tool
+from treadle.cli.recipe import NO_RECIPE, recalled
 from treadle.cli.secrets import masked
 from treadle.testing import Script
 from treadle.testing import call as scripted
@@ -187,3 +189,11 @@ async def test_export_report_delete_and_import(cli):
     assert [each.id for each in await journal.runs()] == ["ab1"]
     assert cli("import", "run.jsonl").stdout == "ab2\n"
     assert cli.json("show", "ab2")["events"] == [json.loads(event.to_json()) for event in run.events]
+
+
+def test_the_flags_that_were_stored_with_a_run_are_all_still_understood(tmp_path, monkeypatch):
+    meta = json.loads((Path(__file__).parents[1] / "samples" / "flags-1.json").read_bytes())
+    monkeypatch.setattr("treadle.cli.recipe.data_folder", lambda: tmp_path)
+    (tmp_path / "seal.key").write_bytes(b"k" * 32)
+    run = Agent(Script("Done.")).run_sync("Go.", meta=meta)
+    assert recalled(run, NO_RECIPE, trust=False).given() == meta["cli"]["recipe"]

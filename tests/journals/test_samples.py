@@ -1,6 +1,6 @@
 """Files of format 1, which every later version must open and resume. Never write them anew.
 
-Both hold one run: it met a server error, asked a planning sub-agent, reached its step limit, went on, had a
+All hold one run: it met a server error, asked a planning sub-agent, reached its step limit, went on, had a
 refund approved, was given a second task, and now waits for approval of a sub-agent's refund.
 """
 
@@ -10,6 +10,7 @@ import shutil
 import pytest
 
 from tests.journals.logs import ROOT
+from tests.servers import restored
 from treadle import Agent, Image, Journal, Price, tool
 from treadle.testing import Script
 
@@ -21,13 +22,22 @@ TYPES = (
 )
 
 
-@pytest.fixture(params=["journal-1.sqlite", "run-1.jsonl"])
-async def sample(request, tmp_path):
+@pytest.fixture(params=["journal-1.sqlite", "run-1.jsonl", "postgres-1.sql"])
+def sample_url(request):
+    if request.param.endswith(".sql"):
+        return restored(request.getfixturevalue("postgres"), SAMPLES / request.param)
+    return request.param
+
+
+@pytest.fixture
+async def sample(sample_url, tmp_path):
+    if sample_url.startswith("postgres"):
+        return Journal(sample_url)
     journal = Journal(tmp_path / "runs.db")
-    if request.param.endswith(".jsonl"):
-        await journal.import_(SAMPLES / request.param)
+    if sample_url.endswith(".jsonl"):
+        await journal.import_(SAMPLES / sample_url)
     else:
-        shutil.copy(SAMPLES / request.param, tmp_path / "runs.db")
+        shutil.copy(SAMPLES / sample_url, tmp_path / "runs.db")
     return journal
 
 

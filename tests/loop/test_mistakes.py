@@ -1,10 +1,20 @@
 """A slip in the setting up is refused at once, in words that say what is wanted."""
 
+import pydantic
 import pytest
 
 from tests.loop.kit import calc, lookup, results
 from treadle import Agent, ConfigError, Hook, Limits, Tool, ToolError, run_agent, tool
 from treadle.testing import Script, call
+
+
+class Foreign(pydantic.BaseModel):
+    """Like another library's tool, which can be iterated over and has a method of ours."""
+
+    name: str = "search"
+
+    def as_tool(self):
+        return self
 
 
 @pytest.mark.parametrize(
@@ -16,6 +26,7 @@ from treadle.testing import Script, call
         (lambda: Agent(Script("A"), instructions=["Be brief."]), "instructions are text or"),
         (lambda: tool(calc, approval=lambda a: True), r"function of \(arguments, context\)"),
         (lambda: tool(calc, approval="never"), "approval is True, False or"),
+        (lambda: Agent(Script("A"), tools=[Foreign()]), "is no tool"),
         (lambda: tool("add"), r"@tool\(name='add'\)"),
         (lambda: Tool("add", "", '{"type": "object"}', calc), "JSON Schema, as a dict"),
     ],

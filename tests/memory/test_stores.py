@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.memory.conftest import texts, topical
-from tests.servers import PASSWORD
+from tests.servers import PASSWORD, restored
 from treadle.core.errors import ConfigError
 from treadle.memory import Memory, MemoryStoreError
 
@@ -52,9 +52,12 @@ def test_what_is_forgotten_leaves_the_file(opened, path):
     assert b"zqxsecret" not in b"".join(file.read_bytes() for file in path.parent.iterdir())
 
 
-def test_the_first_format_still_loads(opened, path):
-    shutil.copy(SAMPLE, path)
-    memory = opened(path, scope="ann", embedder=topical)
+def test_the_first_format_still_loads(opened, location):
+    if isinstance(location, Path):
+        shutil.copy(SAMPLE, location)
+    else:
+        restored(location, SAMPLE.with_name("postgres-1.sql"))
+    memory = opened(location, scope="ann", embedder=topical)
     assert memory.facts() == {"pet": {"name": "Tom"}}
     assert memory.scratchpad() == "Ann likes short answers."
     assert texts(memory.search("kitten", 1)) == texts(memory.search("sleeping", 1)) == ["The cat sleeps."]

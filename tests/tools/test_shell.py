@@ -75,9 +75,10 @@ async def test_nothing_waits_for_a_key(sh, root, monkeypatch):
 async def test_keys_are_not_in_the_environment(sh, monkeypatch):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "sk-not-for-children")
-    monkeypatch.setenv("ORDINARY", "kept")
+    monkeypatch.setenv("DATABASE_URL", "postgresql://me:sk-not-for-children@localhost/shop")
+    monkeypatch.setenv("ORDINARY", "http://localhost:80/@me")
     output = await sh("env")
-    assert "ORDINARY=kept" in output and "sk-not" not in output
+    assert "ORDINARY=http://localhost:80/@me" in output and "sk-not" not in output
 
 
 async def test_long_output_keeps_its_head_and_tail(sh):

@@ -6,6 +6,7 @@ import re
 _SECRET_NAME = re.compile(
     r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)|^PGPASSWORD$|^TREADLE_JOURNAL$", re.I
 )
+_LOGIN = re.compile(r"://[^/@\s]*:[^/\s]+@")
 _SHORTEST = 12  # Below this a key is a placeholder such as "ollama", and would match ordinary text.
 _known: frozenset[str] = frozenset()
 
@@ -24,9 +25,9 @@ def redact(text: str) -> str:
 
 
 def child_environment() -> dict[str, str]:
-    """This process's environment, less every variable that is named like a key or holds a known one."""
+    """This process's environment, less each variable that is named like a key, or holds one or a password."""
     return {
         name: value
         for name, value in os.environ.items()
-        if not _SECRET_NAME.search(name) and redact(value) == value
+        if not (_SECRET_NAME.search(name) or _LOGIN.search(value)) and redact(value) == value
     }
