@@ -197,7 +197,8 @@ def audit(fleet, runs):
     billed, results, starts = fleet.provider.billed, fleet.provider.results, defaultdict(list)
     for line in (fleet.folder / "ledger").read_text().splitlines():
         id, step, at, _ = line.split()
-        starts[id, int(step)].append(float(at))
+        if not id.startswith("warm"):
+            starts[id, int(step)].append(float(at))
     broken = [f"{call} got two results" for call, seen in results.items() if len(seen) > 1]
     for call, times in starts.items():
         finished = [at for text, at in results[call].items() if text.startswith("receipt")]
@@ -226,7 +227,7 @@ def audit(fleet, runs):
         "unfinished calls reported": sum(
             not text.startswith("receipt") for each in results.values() for text in each
         ),
-        "usd billed": round(sum(billed.values()), 4),
+        "usd billed": round(sum(billed[run.id] for run in runs), 4),
         "usd in the journal": round(sum(run.usage.usd or 0 for run in runs), 4),
         "usd billed to one run at most": round(max(billed.values()), 4),
         "usd limit of a run": BUDGET,

@@ -3,13 +3,28 @@
 import asyncio
 import itertools
 import time
+from contextlib import closing
 
 import psycopg
 import pytest
 
 from tests.providers.server import Answer, Server
 from tests.temporal.kit import by_step, echo, kinds, until
-from treadle import Agent, Journal, Limits, ModelError, Provider, Reply, RunFailed, ToolCall, load_model, tool
+from treadle import (
+    Agent,
+    Image,
+    Journal,
+    Limits,
+    Memory,
+    ModelError,
+    Provider,
+    Reply,
+    RunFailed,
+    ToolCall,
+    User,
+    load_model,
+    tool,
+)
 from treadle.testing import Script, call
 
 HELLO = Answer({"choices": [{"message": {"role": "assistant", "content": "Hello"}, "finish_reason": "stop"}]})
@@ -151,6 +166,53 @@ async def test_a_stopping_worker_finishes_its_call_and_starts_nothing_more(fleet
         run = await client.wait("r")
     assert (run.output, done) == ("Worked", [("old", 1), ("new", 2)])
     assert not [event for event in run.events if event.type == "attempt_failed"]
+
+
+async def test_a_planned_run_keeps_its_images_and_its_memory_through_a_hand_over(fleet, postgres):
+    release, looks, shown = asyncio.Event(), [], []
+
+    async def look() -> str:
+        looks.append(1)
+        await release.wait()
+        return "The parcel is dented."
+
+    def turn(request):
+        last = request.messages[-1]
+        if "look" not in [spec.name for spec in request.tools]:
+            return '{"items": [{"id": "1", "task": "Inspect the parcel"}]}'
+        shown.append(request.messages[0].images)
+        return call("look") if last.role == "user" and not looks else "Dented"
+
+    photo = Image(b"a photo")
+    with closing(Memory(postgres, embedder=lambda texts: [[1, len(text)] for text in texts])) as memory:
+        agent = Agent(by_step(turn), tools=[look], planner=True, memory=memory, verify=lambda *_: None)
+        async with fleet.worker(agent) as stopping:
+            await (client := fleet.client(agent)).submit(User("Is it whole?", [photo]), id="r")
+            await until(lambda: looks)
+            stopping.cancel()
+            await asyncio.sleep(0.5)
+            release.set()
+            await asyncio.wait([stopping])
+        async with fleet.worker(agent):
+            run = await client.wait("r")
+        assert "r" in [hit.run for hit in memory.search("dented parcel")]
+    assert (run.output, run.verified, [item.state for item in run.plan]) == ("Dented", True, ["done"])
+    assert (looks, [list(images) for images in shown]) == ([1], [[photo]] * 3)
+
+
+async def test_a_step_costs_no_more_writes_on_a_worker(fleet, postgres):
+    async def count(to: int) -> int:
+        return to
+
+    turns = [call("count", to=n) for n in range(20)]
+    agent = Agent(by_step(*turns, "Counted"), tools=[count], journal=fleet.journal)
+    await agent.run("Count", id="here")
+    async with fleet.worker(agent), fleet.client(agent) as client:
+        await client.wait((await client.submit("Count", id="there")).id)
+    with psycopg.connect(postgres) as database:
+        query = "SELECT id, count(*) FROM treadle_runs JOIN treadle_batches ON run = number GROUP BY id"
+        writes = dict(database.execute(query))
+    assert writes["there"] <= writes["here"] + 2
 
 
 async def test_a_call_that_outlasts_the_grace_has_an_unknown_outcome_and_the_run_goes_on(fleet):

@@ -20,7 +20,6 @@ from treadle.core.messages import Reply, Request, ToolCall, ToolResult
 from treadle.core.run import Run
 from treadle.core.state import Tree
 from treadle.core.text import clean
-from treadle.engine import team
 from treadle.engine.blueprint import Blueprint
 from treadle.engine.context import Context, Proceed
 from treadle.journals import Journal
@@ -76,14 +75,14 @@ class _Exits(Hook):
             raise
 
     def around(self, agent: Blueprint) -> Blueprint:
-        tools = dict(agent.tools)
-        for name, tool in agent.tools.items():
-            if tool.agent:
-                inner = self.around(tool.agent)
-                tools[name] = dataclasses.replace(
-                    tool, function=team.as_tool(inner, "").function, agent=inner
-                )
-        return dataclasses.replace(agent, tools=tools, hooks=[self, *agent.hooks])
+        tools = {
+            name: dataclasses.replace(tool, agent=self.around(tool.agent)) if tool.agent else tool
+            for name, tool in agent.tools.items()
+        }
+        watched = dataclasses.replace(agent, tools=tools, hooks=[self, *agent.hooks])
+        # This hook never blocks, so it need not cost each step the write that a user's hook does.
+        vars(watched)["hooks_are_ours"] = agent.hooks_are_ours
+        return watched
 
 
 class _Loan:
