@@ -1,4 +1,4 @@
-"""An orchestrator asks three sub-agents at once under one ceiling, and a call of theirs waits for approval."""
+"""An orchestrator asks three sub-agents at once under one ceiling, and a fourth waits for approval."""
 
 import itertools
 

@@ -256,9 +256,12 @@ async def test_conversations_history_forks_and_raised_limits_replay(same):
     same(agent, await agent.fork(run, step=1, say="Stop there."))
 
 
-async def test_a_plan_that_went_on_with_a_higher_ceiling_replays(same):
-    agent = counting_plan(tokens=12_000)
-    same(agent, await agent.resume(await agent.run("Go."), limits=Limits(tokens=24_000)))
+@pytest.mark.parametrize("tokens", range(500, 12_000, 1_900))
+@pytest.mark.parametrize("build", [counting_plan, KINDS["planned members"][0]], ids=["plan", "team of plans"])
+async def test_a_plan_replays_wherever_its_ceiling_fell(build, tokens, same):
+    agent = build()
+    same(agent, run := await agent.run("Go.", limits=Limits(tokens=tokens)))
+    same(agent, await agent.resume(run, limits=Limits(tokens=tokens + 9_000)))
 
 
 @pytest.mark.parametrize("nested", [False, True])
