@@ -22,6 +22,8 @@ StopReason = Literal["end", "tool_calls", "length", "refusal"]
 MAX_NESTING = 100
 """Arguments nested deeper than this count as malformed."""
 
+_lenient = json.JSONDecoder(strict=False).decode  # Models do put raw line ends in strings.
+
 
 class Image(Struct, frozen=True, omit_defaults=True):
     """A picture in a task or a tool's result: its bytes, or a `url` that the provider fetches."""
@@ -62,7 +64,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
         try:
             for _ in range(2):
                 if isinstance(value, str):
-                    value = json.loads(value, strict=False) if value.strip() else None
+                    value = _lenient(value) if value.strip() else None
             if isinstance(value, dict) or value is None or value == []:
                 return cls(id, name, _storable(value or {}, MAX_NESTING))
         except (ValueError, RecursionError):

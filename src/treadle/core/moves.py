@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from treadle.core.messages import ToolCall
 from treadle.core.state import State
@@ -12,42 +13,35 @@ TRIES = 3
 """How many cut-off, empty or ill-typed replies the model may give before the run is closed."""
 
 
-@dataclass(frozen=True)
-class Think:
+class Think(Struct, frozen=True):
     """Ask the model for the next step, or for the closing turn."""
 
 
-@dataclass(frozen=True)
-class Act:
+class Act(Struct, frozen=True):
     """Give these calls their results."""
 
     calls: Sequence[ToolCall]
 
 
-@dataclass(frozen=True)
-class Review:
+class Review(Struct, frozen=True):
     """Accept the answer, or send it back."""
 
 
-@dataclass(frozen=True)
-class Nudge:
+class Nudge(Struct, frozen=True):
     """Tell the model that its reply was cut off or empty."""
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(Struct, frozen=True):
     """Pause until a person decides."""
 
 
-@dataclass(frozen=True)
-class Close:
+class Close(Struct, frozen=True):
     """Stop working, and make way for the closing turn."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Conclude:
+class Conclude(Struct, frozen=True):
     """End at a limit, with the best answer that there is."""
 
 

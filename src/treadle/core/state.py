@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, assert_never
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from treadle.core import events as ev
@@ -19,19 +19,18 @@ CONTINUATION = "continuation"
 """`Said.by` for a request to go on with text that was cut off."""
 
 
-@dataclass
-class Calls:
+class Calls(Struct):
     """The calls of one reply, until each has its result."""
 
     all: Sequence[ToolCall]
     offered: Sequence[ToolSpec] | None  # None if the calls are a hook's.
-    results: dict[str, ToolResult] = field(default_factory=dict)
-    started: set[str] = field(default_factory=set)
-    unknown: set[str] = field(default_factory=set)  # Started before the run was last resumed.
-    deferred: set[str] = field(default_factory=set)
-    asked: dict[str, ev.ApprovalRequested] = field(default_factory=dict)
-    decided: dict[str, ev.Decided] = field(default_factory=dict)
-    said: list[ev.Said] = field(default_factory=list)  # Nothing may come between a call and its result.
+    results: dict[str, ToolResult] = {}
+    started: set[str] = set()
+    unknown: set[str] = set()  # Started before the run was last resumed.
+    deferred: set[str] = set()
+    asked: dict[str, ev.ApprovalRequested] = {}
+    decided: dict[str, ev.Decided] = {}
+    said: list[ev.Said] = []  # Nothing may come between a call and its result.
 
     @property
     def open(self) -> list[ToolCall]:
@@ -48,8 +47,7 @@ class Calls:
         return call_id in self.deferred or self.undecided(call_id)
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """The input tokens that a model last reported, beside two measures of that request."""
 
     model: str
@@ -248,7 +246,7 @@ class State:
 
     def _unanchor(self) -> None:
         if self.sample:
-            self.sample = Sample(self.sample.model, self.sample.tokens, self.sample.weight, 0)
+            self.sample = replace(self.sample, size=0)
 
 
 class Tree:
@@ -274,7 +272,7 @@ class Tree:
         self.state(event.path).apply(event)
         if isinstance(event, ev.Requested):
             self.attempts[event.seq] = event
-        elif isinstance(event, ev.Replied | ev.Consulted | ev.AttemptFailed):
+        elif isinstance(event, (ev.Replied, ev.Consulted, ev.AttemptFailed)):
             self.attempts.pop(event.request, None)
             if isinstance(event, ev.Replied):
                 self.call_ids.update(call.id for call in event.reply.tool_calls)

@@ -105,4 +105,4 @@ class Log:
 
 
 def _durable(batch: Sequence[Stored]) -> bool:
-    return any(isinstance(each, CallStarted | Ended) for each in batch)
+    return any(isinstance(each, (CallStarted, Ended)) for each in batch)

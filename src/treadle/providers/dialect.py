@@ -88,6 +88,7 @@ class Dialect:
         if not messages:
             return []
         key, kept = self._key, messages[0].__dict__
+        pieces: list[Piece]
         rest, pieces, turn = kept.get(self._last) or ([], [], _NOBODY)
         if messages[1 : len(pieces)] != rest:
             pieces, turn = [], _NOBODY
