@@ -3,7 +3,7 @@
 from treadle.core.errors import ToolError
 
 TASK = "Look up the number for London, add 100 to it, and report the sum."
-SECONDS = 900
+SECONDS = 1800
 TOOLS = "(demo)"
 """Stands for these tools in a recipe. It is no path, so the run can be resumed after an upgrade."""
 

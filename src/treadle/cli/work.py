@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -68,14 +67,12 @@ async def demo(
 ) -> int:
     """Watch a model look up a number and add 100 to it. Needs no key.
 
-    It gets 900 seconds, since a busy processor slows the local model several times.
+    It gets 1,800 seconds, since a busy processor slows the local model several times.
 
     Args:
         model: By default local, whose first use downloads about 6 GB.
     """
     recipe = await completed(Recipe(model=model, tools=[example.TOOLS]))
-    if model.split(":")[0] == "local" and limits.seconds is None:  # A busy processor can need over 300.
-        limits = replace(limits, seconds=1800)
     agent = build(recipe, open_journal(journal))
     if limits.seconds is None:
         limits = dataclasses.replace(limits, seconds=example.SECONDS)
