@@ -22,7 +22,7 @@ def test_the_demo_shows_each_step_and_prints_only_the_answer(cli):
     done = cli("demo", "--model", MODEL)
     first, *steps, last = done.stderr.splitlines()
     assert done.stdout == "The result is 109.\n"
-    assert first.endswith(f"on {MODEL}, for up to 25 steps, 900 s, $1.00")
+    assert first.endswith(f"on {MODEL}, for up to 25 steps, 1,800 s, $1.00")
     assert steps[1:] == [
         " 1 think    (calls lookup)",
         '   act      lookup(name="London")',
