@@ -115,6 +115,7 @@ def main():
     parser.add_argument("--stay", action="store_true", help="keep the servers and workers running")
     stay = parser.parse_args().stay
     sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))
     for name in [name for name in os.environ if name.startswith(("TEMPORAL_", "PG"))]:

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from tests.providers.server import Answer, Server
+from tests.servers import PostgresServer
 from tests.temporal.kit import by_step, echo, kinds, until
 from treadle import (
     Agent,
@@ -256,6 +257,45 @@ async def test_losing_the_lease_does_not_cancel_the_run(fleet, postgres):
         assert "may have taken effect" in (await client.wait("r")).output
 
 
+@pytest.mark.slow
+async def test_a_run_outlasts_a_journal_that_is_down_for_longer_than_writes_are_retried(fleet, caplog):
+    down, ran = asyncio.Event(), []
+
+    async def work(n: int) -> int:
+        ran.append(n)
+        await down.wait()
+        return n
+
+    agent = Agent(by_step(call("work", n=1), call("work", n=2), "Worked"), tools=[work])
+    with PostgresServer(fsync=False) as server:
+        fleet.journal = Journal(server.url())
+        async with fleet.worker(agent), fleet.client(agent) as client:
+            await client.submit("Work", id="r")
+            await until(lambda: ran)
+            server.stop(crash=True)
+            down.set()
+            await until(lambda: "waits for its journal" in caplog.text)
+            assert ran == [1]
+            await asyncio.to_thread(server.start)
+            run = await client.wait("r")
+    assert (run.output, ran) == ("Worked", [1, 2])
+    assert "may have taken effect" in run.messages[2].text
+
+
+async def test_a_lease_runs_on_the_servers_clock(fleet, postgres, monkeypatch):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() - 86_400)
+
+    def left() -> float:
+        with psycopg.connect(postgres) as database:
+            query = "SELECT expires - date_part('epoch', now()) FROM treadle_leases"
+            return database.execute(query).fetchone()[0]
+
+    async with fleet.worker(agent := Agent(by_step(call("left"), echo), tools=[left])):
+        run = await (client := fleet.client(agent)).wait((await client.submit("Go")).id)
+    assert 0 < float(run.output) <= fleet.journal.lease
+
+
 async def test_5000_steps_and_a_result_of_5_mb_leave_the_history_small(fleet):
     answer = "long " * 1_000_000
 
@@ -271,9 +311,10 @@ async def test_5000_steps_and_a_result_of_5_mb_leave_the_history_small(fleet):
 
     agent = Agent(Counting(), tools=[count], limits=Limits(steps=5_000, seconds=None))
     async with fleet.worker(agent), fleet.client(agent) as client:
-        run = await client.wait((await client.submit("Count", id="r")).id)
+        await client.submit("Count", id="r")
         workflow = await fleet.workflow("r")
         assert await workflow.result() == "done"
+        run = await client.wait("r")
     assert (run.usage.steps, run.output == answer, run.messages[-2].text == answer) == (5_000, True, True)
     events = (await workflow.fetch_history()).events
     assert len(events) < 100 and sum(event.ByteSize() for event in events) < 20_000
