@@ -165,6 +165,7 @@ class Fleet:
             "Postgres": [self.postgres.process],
             "Temporal": [self.temporal.process],
         }
+        found["CPU ms, client and model server"] = 1_000 * time.process_time()
         for name, processes in parts.items():
             for process in (psutil.Process(each.pid) for each in processes):
                 found[f"CPU ms, {name}"] += 1_000 * sum(
@@ -263,7 +264,10 @@ async def soak(fleet, options):
         "seconds": round(seconds, 1),
         "steps per second": round(sum(r.usage.steps for r in runs) / seconds),
     }
-    return figures | ({"for each run": costs} if costs else {}) | {"broken": broken}
+    if costs:  # On a busy machine the fleet gets fewer cores, and the rate says little without them.
+        busy = sum(used for name, used in costs.items() if name.startswith("CPU")) * len(ids) / 1_000
+        figures |= {"cores used": round(busy / seconds, 2), "for each run": costs}
+    return figures | {"broken": broken}
 
 
 def main():
