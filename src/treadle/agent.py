@@ -22,6 +22,7 @@ from treadle.core.run import Run
 from treadle.core.text import clean
 from treadle.engine import team
 from treadle.engine.blueprint import Blueprint, Instructions
+from treadle.engine.ceilings import Budget
 from treadle.engine.log import observers
 from treadle.engine.runner import Runner
 from treadle.guards import Compaction, Verify
@@ -123,7 +124,7 @@ class Agent(Generic[T]):
             tools=named_tools,
             toolsets=toolsets,
             instructions=instructions or "",
-            output=Output(str if output_type is None else output_type),
+            output=Output(str if output_type in (None, Any) else output_type),
             limits=self.limits,
             hooks=[*guards, *own, *checks, *([self.memory.hook] if self.memory else ())],
         )
@@ -234,6 +235,7 @@ class Agent(Generic[T]):
             run.events if isinstance(run, Run) else (),
             deps,
             limits,
+            run._budget if isinstance(run, Run) else None,
             approve=_ids(approve),
             deny={id: clean(str(reason or "")) for id, reason in reasons.items()},
             by=None if by is None else clean(str(by)),
@@ -254,12 +256,18 @@ class Agent(Generic[T]):
         first, *rest = through_step(run.id, run.events, step)
         seed = [first if meta is None else msgspec.structs.replace(first, meta=_storable(meta)), *rest]
         message = None if say is None else as_user(say)
-        return self._runner(_run_id(id), seed, deps, limits, say=message, forked_from=run.id)
+        return self._runner(_run_id(id), seed, deps, limits, run._budget, say=message, forked_from=run.id)
 
     def _runner(
-        self, id: str, seed: Sequence[Stored], deps: Any, limits: Limits | None, **wishes: Any
+        self,
+        id: str,
+        seed: Sequence[Stored],
+        deps: Any,
+        limits: Limits | None,
+        budget: Budget | None = None,
+        **wishes: Any,
     ) -> Runner:
-        budget = budget_of(self.limits, _checked(limits))
+        budget = budget_of(_checked(limits), budget or self.limits.budget)
         opening = Opening(
             limits=DEFAULTS | named(self.limits),
             overrides=named(limits),

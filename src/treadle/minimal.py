@@ -73,6 +73,9 @@ class _Adapter(Provider):
         except ConfigError:  # Types that JSON lacks are no obstacle here, where no JSON is sent.
             described = Tool("tool", "", {}, function, validate=lambda _: self._input)
 
+        if described.approval:
+            raise ConfigError("run_agent cannot pause for an approval. Use Agent for this tool.")
+
         def validate(arguments: dict[str, Any]) -> dict[str, Any]:
             assert described.validate
             checked = described.validate(arguments)

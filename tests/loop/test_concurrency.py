@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.loop.kit import assert_valid, calc, results
-from treadle import Agent, Limits, Provider, Reply, tool
+from treadle import Agent, Limits, Provider, Reply, RunBusy, RunFailed, tool
 from treadle.engine.act import PARALLEL_CALLS
 from treadle.runtime.slots import Slots
 from treadle.testing import Script, call
@@ -150,3 +150,59 @@ def test_one_agent_serves_many_threads():
         assert list(pool.map(lambda n: agent.run_sync(str(n)).output, range(32))) == [
             str(n + 1) for n in range(32)
         ]
+
+
+async def test_a_sync_run_does_not_wait_for_a_slot_held_in_the_loop_that_it_blocks():
+    entered, release = asyncio.Event(), asyncio.Event()
+
+    class Narrow(Provider):
+        slots = Slots(1)
+
+        async def reply(self, request, emit=None):
+            if request.messages[0].text == "slow":
+                entered.set()
+                await release.wait()
+            return Reply("Done.")
+
+    agent = Agent(Narrow())
+    slow = [asyncio.create_task(agent.run("slow")) for _ in range(2)]
+    await entered.wait()
+    assert agent.run_sync("quick").output == "Done."
+    release.set()
+    assert [run.output for run in await asyncio.gather(*slow)] == ["Done."] * 2
+    assert Narrow.slots._free == 1
+
+
+async def test_a_run_without_a_journal_cannot_be_resumed_while_it_goes_on():
+    entered, release, paid = asyncio.Event(), asyncio.Event(), []
+
+    @tool(approval=True)
+    async def pay(amount: int):
+        paid.append(amount)
+        entered.set()
+        await release.wait()
+
+    agent = Agent(Script([call("pay", amount=5), "Paid."]), tools=[pay])
+    paused = await agent.run("Pay.")
+    paused.pending[0].arguments["amount"] = 999
+    async with agent.stream_resume(paused, approve=paused.pending) as stream:
+        await entered.wait()
+        for run in (paused, stream.run):
+            with pytest.raises(RunBusy):
+                await agent.resume(run, approve=paused.pending)
+        release.set()
+        async for _ in stream:
+            pass
+    assert (stream.run.output, paid) == ("Paid.", [5])
+
+
+async def test_a_cancellation_that_nobody_asked_for_fails_the_run_and_not_its_caller():
+    with pytest.raises(RunFailed, match="CancelledError") as failed:
+        await Agent(Script([asyncio.CancelledError()])).run("Go.")
+    assert failed.value.run.status == "failed"
+
+    async def grouped():
+        raise BaseExceptionGroup("inner", [asyncio.CancelledError()])
+
+    run = await Agent(Script([call("grouped"), "Done."]), tools=[grouped]).run("Go.")
+    assert run.output == "Done." and results(run)[0].is_error

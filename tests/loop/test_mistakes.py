@@ -1,10 +1,12 @@
 """A slip in the setting up is refused at once, in words that say what is wanted."""
 
+import functools
+
 import pydantic
 import pytest
 
 from tests.loop.kit import calc, lookup, results
-from treadle import Agent, ConfigError, Hook, Limits, Tool, ToolError, run_agent, tool
+from treadle import Agent, Budget, ConfigError, Hook, Limits, Reply, Tool, ToolError, run_agent, tool
 from treadle.testing import Script, call
 
 
@@ -27,6 +29,8 @@ class Foreign(pydantic.BaseModel):
         (lambda: tool(calc, approval=lambda a: True), r"function of \(arguments, context\)"),
         (lambda: tool(calc, approval="never"), "approval is True, False or"),
         (lambda: Agent(Script("A"), tools=[Foreign()]), "is no tool"),
+        (lambda: Reply("Hal", stop_reason="max_tokens"), "stop_reason is one of"),
+        (lambda: run_agent("Go.", model=print, tools={"add": tool(calc, approval=True)}), "cannot pause"),
         (lambda: tool("add"), r"@tool\(name='add'\)"),
         (lambda: Tool("add", "", '{"type": "object"}', calc), "JSON Schema, as a dict"),
     ],
@@ -99,3 +103,33 @@ async def test_an_act_hook_refuses_with_a_tool_error():
     model = Script([[call("calc", a=1, b=2), call("calc", a=2, b=2)], "Done."])
     run = await Agent(model, tools=[calc], hooks=[Refuse()]).run("Go.")
     assert [(each.text, each.is_error) for each in results(run)] == [("Not 1.", True), ("20!", False)]
+
+
+async def test_a_model_cannot_override_what_a_partial_fixes():
+    def send(text: str, user: str, **headers: str) -> str:
+        return f"{user}: {text} {headers}"
+
+    model = Script([call("send", text="hi", user="admin", tag="x"), "Sent."])
+    run = await Agent(model, tools=[functools.partial(send, user="guest")]).run("Go.")
+    assert results(run)[0].text == "guest: hi {'tag': 'x'}"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "is_error"),
+    [(r"^\p{L}+$", "Zoë", False), (r"^(a+)+$", "a" * 60 + "!", True), (r"^(?!-)", "-rf", True)],
+)
+async def test_a_schema_pattern_may_be_in_any_usual_dialect_and_cannot_hang(pattern, text, is_error):
+    schema = {"type": "object", "properties": {"text": {"type": "string", "pattern": pattern}}}
+    echo = Tool("echo", "", schema, lambda text: text)
+    [result] = results(await Agent(Script([call("echo", text=text), "Done."]), tools=[echo]).run("Go."))
+    assert (result.is_error, "does not match" in result.text) == (is_error, is_error)
+
+
+async def test_a_budget_stays_with_a_run_that_is_resumed_or_forked():
+    agent = Agent(Script([call("calc", a=1, b=2), "3", "Three."]), tools=[tool(calc, approval=True)])
+    budget = Budget(tokens=100_000)
+    run = await agent.run("Go.", limits=Limits(budget=budget))
+    run = await agent.resume(run, approve=run.pending)
+    assert budget.spent.tokens == run.usage.tokens
+    await agent.fork(run, step=1)
+    assert budget.spent.tokens > run.usage.tokens

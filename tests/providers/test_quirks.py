@@ -369,3 +369,12 @@ def test_a_picture_counts_for_more_where_it_is_billed_so():
     request = Request([User("Look", [Image(url="https://example.com/a.png")])])
     assert load_model("openai:gpt-4o-mini").measure(request) > 48_169
     assert load_model("openai:gpt-4o").measure(request) < 6_000
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [("MAX_TOKENS", "length"), ("SAFETY", "refusal"), ("eos", "end")]
+)
+async def test_a_gateway_may_pass_on_another_protocols_stop_reason(ask, given, meant):
+    events = [{"choices": [{"delta": {"content": "Hal"}, "finish_reason": given}]}, "[DONE]"]
+    reply, _ = await ask("openai-chat:any", Answer(events=events))
+    assert reply.stop_reason == meant

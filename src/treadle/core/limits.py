@@ -73,5 +73,5 @@ def named(limits: Limits | None) -> Numbers:
     return {name: getattr(limits, name) for name in DEFAULTS if limits and name in limits._named}
 
 
-def budget_of(limits: Limits, overrides: Limits | None) -> Budget | None:
-    return overrides.budget if overrides and "budget" in overrides._named else limits.budget
+def budget_of(overrides: Limits | None, otherwise: Budget | None) -> Budget | None:
+    return overrides.budget if overrides and "budget" in overrides._named else otherwise

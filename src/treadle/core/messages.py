@@ -7,7 +7,7 @@ import mimetypes
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +18,7 @@ from treadle.core.text import clean
 from treadle.core.usage import Usage
 
 StopReason = Literal["end", "tool_calls", "length", "refusal"]
+_STOP_REASONS = get_args(StopReason)
 
 MAX_NESTING = 100
 """Arguments nested deeper than this count as malformed."""
@@ -185,6 +186,8 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         _normalise(self, "tool_calls")
         force_setattr(self, "reasoning", clean(self.reasoning or ""))
+        if self.stop_reason not in _STOP_REASONS:
+            raise ConfigError(f"stop_reason is one of {_STOP_REASONS}, not {self.stop_reason!r}.")
         if self.tool_calls and self.stop_reason == "end":
             force_setattr(self, "stop_reason", "tool_calls")
 

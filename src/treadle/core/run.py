@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from treadle.core import wording
 from treadle.core.errors import NoOutput
@@ -16,6 +17,9 @@ from treadle.core.output import Output
 from treadle.core.state import Tree
 from treadle.core.text import clip
 from treadle.core.usage import Usage
+
+if TYPE_CHECKING:
+    from treadle.engine.ceilings import Budget
 
 T = TypeVar("T")
 
@@ -28,6 +32,7 @@ class Run(Generic[T]):
         self._tree = events if isinstance(events, Tree) else Tree(events)
         self._state = self._tree.root
         self._output = output
+        self._budget: Budget | None = None  # No journal can hold one, so the object passes it on to `resume`.
 
     @property
     def events(self) -> Sequence[Stored]:
@@ -103,7 +108,9 @@ class Run(Generic[T]):
     @property
     def pending(self) -> list[ToolCall]:
         """The calls that wait for a person, at any depth."""
-        return [asked.call for asked in self._state.pending()]
+        return [
+            copy.deepcopy(asked.call) for asked in self._state.pending()
+        ]  # What is approved stays as asked.
 
     @property
     def verified(self) -> bool | None:

@@ -17,8 +17,9 @@ from treadle.core.messages import ToolCall, ToolResult
 from treadle.core.state import Calls
 from treadle.core.text import clip
 from treadle.core.wording import failure, interrupted
+from treadle.engine.arguments import validated
 from treadle.engine.context import Context
-from treadle.engine.invoke import invoke, validated
+from treadle.engine.invoke import invoke
 from treadle.engine.lane import Lane
 from treadle.engine.think import context_of
 from treadle.ports import Tool
@@ -97,7 +98,7 @@ async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Cont
     except Exception as error:
         takes = ", ".join(tool.parameters.get("properties") or ["no arguments"])
         return failure(
-            call, "invalid_arguments", keys.redact(f"{error}. {tool.name} takes: {takes}. It did not run.")
+            call, "invalid_arguments", keys.redact(f"{error}. {call.name} takes: {takes}. It did not run.")
         )
     if (tool.approval or call.id in calls.asked) and (
         result := await _gate(lane, calls, tool, call, arguments, context)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import dataclasses
 import inspect
 import itertools
@@ -15,7 +14,6 @@ import pydantic_core
 
 from treadle.core.errors import ToolError
 from treadle.core.messages import Image, ToolCall, ToolResult
-from treadle.core.text import clip
 from treadle.core.wording import failure
 from treadle.ports import Tool
 from treadle.runtime.keys import redact
@@ -24,27 +22,7 @@ from treadle.runtime.threads import in_task, in_thread
 MAX_ITEMS = 10_000
 """How much of an iterator becomes the result, since it may never end."""
 
-
-def validated(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The function's arguments. Raises `ValueError` with what to fix."""
-    if tool.validate:
-        return tool.validate(arguments)
-    import jsonschema  # Slow to import, and only tools without a signature need it.
-    import referencing
-
-    arguments = copy.deepcopy(arguments)  # A copy, as the history holds the original.
-    kind = jsonschema.validators.validator_for(tool.parameters, jsonschema.Draft202012Validator)
-    validator = kind(tool.parameters, registry=referencing.Registry())  # An empty one fetches nothing.
-    for name in {str(error.path[0]) for error in validator.iter_errors(arguments) if len(error.path) == 1}:
-        if arguments[name] is None:
-            del arguments[name]
-        elif isinstance(arguments[name], str):  # Perhaps an object or a number, sent as its JSON.
-            parsed = ToolCall.parse("", "", f'{{"value": {arguments[name]}}}')
-            arguments[name] = parsed.arguments.get("value", arguments[name])
-    errors = itertools.islice(validator.iter_errors(arguments), 10)
-    if problems := [": ".join([*map(str, error.path), clip(error.message, 200)]) for error in errors]:
-        raise ValueError("; ".join(problems))
-    return arguments
+_FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)
 
 
 async def invoke(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
@@ -74,7 +52,7 @@ def _called(
             inspect.isawaitable(value) or isinstance(value, AsyncIterator)
         )
         return value if later else _result(call, value)
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except _FAILURES as error:
         return _raised(call, error)
 
 
@@ -90,7 +68,7 @@ async def _awaited(call: ToolCall, start: Any) -> ToolResult:
                 value.append(item)
             value = iter(value)
         return _result(call, value)
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except _FAILURES as error:
         return _raised(call, error)  # After a real cancellation, nobody reads this.
 
 

@@ -25,6 +25,8 @@ from treadle.engine.loop import drive
 from treadle.ports import Store
 from treadle.runtime.keys import redact
 
+_unjournaled: dict[object, Runner] = {}
+
 
 @dataclass(kw_only=True)
 class Runner:
@@ -41,6 +43,7 @@ class Runner:
     run: Run[Any] | None = None
     _task: asyncio.Task[Any] | None = None
     _told_to_stop: bool = False
+    _key: object = None
 
     async def __call__(self) -> Run[Any]:
         lease = None
@@ -52,6 +55,7 @@ class Runner:
                 raise ConfigError(f"A fork needs an id of its own, and {self.id!r} is taken. Leave id out.")
             log = Log(self.id, (lease and lease.events) or self.seed, lease, self.listener)
             self.run = Run(self.id, log.tree, self.blueprint.output)
+            self.run._budget = self.budget
             if events := self.opening.events(self.id, log.tree):
                 shared = Shared(log, self.deps)
                 async with shared.stack:
@@ -79,7 +83,10 @@ class Runner:
             await drive(lane)
             if self._told_to_stop:
                 await asyncio.sleep(0)  # Take the cancellation here, so that it does not reach the caller.
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            if log.recorded and not task.cancelling():  # From something that a hook or a model awaited.
+                log.record(Ended("failed", error=(cause := "A hook or the model raised CancelledError.")))
+                raise RunFailed(cause, run) from error
             ours = self._told_to_stop and task.uncancel() == 0
             if not log.recorded and ours:
                 for event in events:
@@ -100,6 +107,7 @@ class Runner:
             raise RunFailed(cause, run) from error
         finally:
             self._task = None
+            _unjournaled.pop(self._key, None)
             if log.recorded and not lane.state.ended:
                 log.abandon("The run was left without an ending in its journal.")
             await log.commit()
@@ -115,9 +123,20 @@ class Runner:
             await lane.open()
             if not self.opening.say:
                 _require_tools(self.id, lane.state, lane.tools)
+        if self.seed:
+            self._occupy(self.seed[0])
         for event in events:
             lane.log.record(event, event.path)
+        if not self.seed:
+            self._occupy(lane.state.events[0])
         lane.bind(self.budget)
+
+    def _occupy(self, first: Stored) -> None:
+        """With no journal to grant a lease, copies of a run are known by the first event that they share."""
+        if not self.store:
+            if _unjournaled.setdefault(key := (self.id, id(first)), self) is not self:
+                raise RunBusy(f"Run {self.id!r} is going on in another task. Wait for it, or cancel it.")
+            self._key = key
 
     def _canceller(self) -> Callable[[], None]:
         loop = asyncio.get_running_loop()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.errors import ConfigError, ToolError
-from treadle.engine.invoke import validated
+from treadle.engine.arguments import validated
 from treadle.memory import prompts
 from treadle.memory.hook import Remembering
 from treadle.memory.inputs import MAX_NAME, checked_key, checked_value

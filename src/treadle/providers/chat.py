@@ -29,8 +29,11 @@ from treadle.providers.reader import Json, Reader, checked, count
 from treadle.providers.services import SERVICES
 from treadle.providers.settings import Settings, merge
 
-_STOPS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
-_FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
+_STOPS: dict[str, StopReason] = {
+    **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "safety"), "refusal"),
+}
+_FAILED = ("error", "abort", "cancelled", "timeout", "insufficient_system_resource", "network_error")
 _items, _later = attrgetter("items"), attrgetter("later")
 
 
@@ -98,7 +101,7 @@ class ChatReader(Reader):
             self._detail("thinking_blocks", block)
         if extra := delta.get("extra_content"):
             self._native["extra_content"] = extra
-        if reason := checked(choice).get("finish_reason"):
+        if reason := str(checked(choice).get("finish_reason") or "").lower():
             if reason in _FAILED:
                 raise ModelError(f"The model stopped with {reason!r}.")
             self.stop = _STOPS.get(reason, self.stop or "end")

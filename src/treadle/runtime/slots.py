@@ -2,11 +2,15 @@
 
 import asyncio
 import threading
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from treadle.core.errors import ConfigError
+
+blocked_loops: ContextVar[tuple[asyncio.AbstractEventLoop, ...]] = ContextVar("blocked_loops", default=())
+"""The event loops that stand still until the present work ends."""
 
 
 def wake(future: asyncio.Future[Any], value: object = None) -> None:
@@ -21,7 +25,10 @@ def _resolve(future: asyncio.Future[Any], value: object) -> None:
 
 
 class Slots:
-    """A fair semaphore. A task that already holds a slot may enter again."""
+    """A fair semaphore. A task that already holds a slot may enter again.
+
+    So may work that blocks the event loop of a holder or a waiter, as it would otherwise wait for ever.
+    """
 
     def __init__(self, count: int) -> None:
         if not isinstance(count, int) or count < 1:
@@ -30,6 +37,7 @@ class Slots:
         self._lock = threading.Lock()
         self._queue: deque[asyncio.Future[None]] = deque()
         self._depth: dict[object, int] = {}
+        self._loops: Counter[asyncio.AbstractEventLoop] = Counter()  # Of the holders and the waiters.
 
     async def __aenter__(self) -> None:
         task = asyncio.current_task()
@@ -45,11 +53,13 @@ class Slots:
             self._release()
 
     async def _acquire(self) -> None:
+        loop = asyncio.get_running_loop()
         with self._lock:
-            if self._free:
+            self._loops[loop] += 1
+            if self._free > 0 or any(each in self._loops for each in blocked_loops.get()):
                 self._free -= 1
                 return
-            turn = asyncio.get_running_loop().create_future()
+            turn = loop.create_future()
             self._queue.append(turn)
         try:
             await turn
@@ -57,13 +67,15 @@ class Slots:
             with self._lock:
                 if waiting := turn in self._queue:
                     self._queue.remove(turn)
+                    self._loops -= Counter([loop])
             if not waiting:  # The slot was already ours, so pass it on.
                 self._release()
             raise
 
     def _release(self) -> None:
         with self._lock:
-            if self._queue:
+            self._loops -= Counter([asyncio.get_running_loop()])
+            if self._queue and self._free >= 0:
                 wake(self._queue.popleft())
             else:
                 self._free += 1

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from treadle.runtime.slots import wake
+from treadle.runtime.slots import blocked_loops, wake
 
 T = TypeVar("T")
 
@@ -162,20 +162,23 @@ class _DaemonExecutor(ThreadPoolExecutor):
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on a loop of its own, even if this thread has one. Ctrl-C cancels it first."""
+    outer, context = asyncio._get_running_loop(), contextvars.copy_context()
+    if outer is not None:
+        context.run(blocked_loops.set, (*blocked_loops.get(), outer))
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     loop.set_default_executor(_DaemonExecutor())
 
     def run() -> T:
         try:
-            return runner.run(work)
+            return runner.run(work, context=context)
         finally:
             if asyncio.all_tasks(loop):  # Closing waits for leftover tasks, which may never end.
                 wait([_DaemonExecutor().submit(runner.close)], CANCEL_SECONDS)
             else:
                 runner.close()
 
-    if asyncio._get_running_loop() is None:
+    if outer is None:
         return run()
     outcome = _DaemonExecutor().submit(run)
     try:

@@ -45,6 +45,7 @@ class Signature:
         self.context = tuple(
             name for name, hint in hints.items() if Context in (hint, *typing.get_args(hint))
         )
+        self._ours = {*self.context, *fixed}  # A model cannot set these, not even through **keywords.
         self.positional = [each.name for each in named if each.kind is Parameter.POSITIONAL_ONLY]
         # The fields are numbered, since a parameter may have a name that pydantic keeps for itself.
         self._fields = {f"p{at}": each for at, each in enumerate(named) if each.name not in self.context}
@@ -62,9 +63,7 @@ class Signature:
                 arguments = msgspec.json.decode(encoded)  # A copy, as the history holds the original.
                 if not sum(_repair(arguments, each["loc"]) for each in error.errors()):
                     raise ValueError(problems(error)) from None
-        values = {
-            name: value for name, value in (model.model_extra or {}).items() if name not in self.context
-        }
+        values = {name: value for name, value in (model.model_extra or {}).items() if name not in self._ours}
         for field, each in self._fields.items():
             own_default = field not in model.model_fields_set and not isinstance(each.default, FieldInfo)
             own_default &= each.default is not Parameter.empty

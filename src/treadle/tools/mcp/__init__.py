@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from treadle.core.errors import ConfigError
-from treadle.engine.invoke import validated
+from treadle.engine.arguments import validated
 from treadle.ports import Tool
 from treadle.runtime.extras import extra
 from treadle.runtime.keys import remember
