@@ -124,7 +124,7 @@ class Agent(Generic[T]):
             tools=named_tools,
             toolsets=toolsets,
             instructions=instructions or "",
-            output=Output(str if output_type in (None, Any) else output_type),
+            output=Output(str if output_type in (None, Any, object) else output_type),
             limits=self.limits,
             hooks=[*guards, *own, *checks, *([self.memory.hook] if self.memory else ())],
         )
@@ -296,7 +296,11 @@ def _opened(given: Any, kind: str) -> Any:
     """A journal or memory from its path or URL, imported only then."""
     import treadle
 
-    return getattr(treadle, kind)(given) if isinstance(given, str | os.PathLike) else given
+    if given is True:
+        raise ConfigError(
+            f"{kind.lower()} takes a path, a URL or a {kind}, as in {kind.lower()}='{kind.lower()}.db'."
+        )
+    return getattr(treadle, kind)(given) if isinstance(given, str | os.PathLike) else given or None
 
 
 def _checked(limits: Limits | None) -> Limits | None:

@@ -59,7 +59,7 @@ class Plan(pydantic.BaseModel):
     def _from_a_plain_list(cls, given: Any) -> Any:
         """Small models write lines where JSON was asked for. Each then needs all before it."""
         if isinstance(given, str):
-            given = re.findall(r"^\s*(?:\d+[.)]|[-*])\s+(.+)", given, re.M) or given
+            given = _listed(given) or given
         items = given.get("items") if isinstance(given, dict) else given
         if not isinstance(items, list):
             return given
@@ -81,6 +81,14 @@ class Plan(pydantic.BaseModel):
         except graphlib.CycleError as error:
             raise ValueError(f"these items need each other: {' -> '.join(error.args[1])}") from None
         return self
+
+
+def _listed(text: str) -> list[str]:
+    """The items of a list, each with the lines below it. Among numbered items, bullets are details."""
+    for marker in (r"^\W*\d+[.)]\s|\A.*?:\s*1[.)]\s", r"^\W*?[-*]\s"):
+        if items := re.split(marker, text, flags=re.M)[1:]:
+            return [item.strip() for item in items if item.strip()]
+    return []
 
 
 _reading: Output[Plan] = Output(Plan)

@@ -1,12 +1,25 @@
 """A slip in the setting up is refused at once, in words that say what is wanted."""
 
 import functools
+from typing import Annotated
 
 import pydantic
 import pytest
 
 from tests.loop.kit import calc, lookup, results
-from treadle import Agent, Budget, ConfigError, Hook, Limits, Reply, Tool, ToolError, run_agent, tool
+from treadle import (
+    Agent,
+    Budget,
+    ConfigError,
+    Hook,
+    Limits,
+    Reply,
+    Tool,
+    ToolCall,
+    ToolError,
+    run_agent,
+    tool,
+)
 from treadle.testing import Script, call
 
 
@@ -31,6 +44,7 @@ class Foreign(pydantic.BaseModel):
         (lambda: Agent(Script("A"), tools=[Foreign()]), "is no tool"),
         (lambda: Reply("Hal", stop_reason="max_tokens"), "stop_reason is one of"),
         (lambda: run_agent("Go.", model=print, tools={"add": tool(calc, approval=True)}), "cannot pause"),
+        (lambda: Agent(Script("A"), journal=True), "takes a path"),
         (lambda: tool("add"), r"@tool\(name='add'\)"),
         (lambda: Tool("add", "", '{"type": "object"}', calc), "JSON Schema, as a dict"),
     ],
@@ -133,3 +147,18 @@ async def test_a_budget_stays_with_a_run_that_is_resumed_or_forked():
     assert budget.spent.tokens == run.usage.tokens
     await agent.fork(run, step=1)
     assert budget.spent.tokens > run.usage.tokens
+
+
+async def test_an_answer_that_breaks_a_validator_goes_back_to_the_model():
+    code = Annotated[str, pydantic.AfterValidator(lambda name: {"London": "LON"}[name])]
+    model = Script(['"Paris"', '"London"'])
+    assert (await Agent(model, output_type=code).run("Go.")).output == "LON"
+    assert "KeyError: 'Paris'" in model.requests[1].messages[-1].text
+
+
+async def test_a_number_that_json_lacks_does_not_become_the_default():
+    def pay(amount: float = 100) -> float:
+        return amount
+
+    model = Script([ToolCall.parse("", "pay", '{"amount": NaN}'), "Done."])
+    assert results(await Agent(model, tools=[pay]).run("Go."))[0].text.startswith("Error (invalid_json)")

@@ -343,3 +343,12 @@ async def test_long_results_are_cut_to_fit_a_small_window(window):
 def test_a_tool_cannot_take_the_planners_name():
     with pytest.raises(ConfigError, match="write_plan"):
         Agent(Script([]), tools={"write_plan": calc}, planner=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Plan: 1. A\n   - gently\n2. B", "\ufeff1) A\n   - gently\n\n2) B\n", "Steps:\n1. A\n   - gently\n2. B"],
+)
+async def test_a_plan_written_as_a_list_loses_no_line(text):
+    run = await Agent(Script(["Done."] * 3), planner=Script([text])).run("Go.")
+    assert [item.task for item in run.plan] == ["A\n   - gently", "B"]

@@ -143,9 +143,10 @@ async def test_a_server_that_exits_in_a_call_fails_it_and_starts_again():
 
 
 async def test_a_server_that_dies_between_calls_costs_no_call():
+    others = set(psutil.Process().children())
     async with small() as tools:
         os.kill(first := await pid_of(tools), signal.SIGKILL)
-        await until(lambda: not psutil.Process().children())
+        await until(lambda: set(psutil.Process().children()) <= others)
         assert await pid_of(tools) != first
 
 

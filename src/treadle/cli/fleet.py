@@ -23,7 +23,6 @@ from treadle.cli.options import NO_LIMITS, Json, LimitFlags, journal_flags
 from treadle.cli.outcome import INTERRUPTED, as_json, conclude
 from treadle.core.errors import ConfigError, RunFailed
 from treadle.core.limits import named
-from treadle.engine.runner import _require_prices
 from treadle.runtime.keys import redact
 
 if TYPE_CHECKING:
@@ -122,7 +121,7 @@ async def submit(
     flags = journal_flags(journal or (loaded.journal._database.name if loaded.journal else None))
     bounds = _with_usual_ceiling(limits, loaded).limits()
     usd = (named(loaded.limits) | named(bounds)).get("usd")
-    _require_prices(loaded._blueprint, usd is not None)  # Now, and not as a failed run later.
+    loaded._blueprint.require_prices(usd is not None)  # Now, and not as a failed run later.
     text = await inputs.task_from(task, True) if task == "-" else task
     async with client:
         run = await client.submit(text, id=id, limits=bounds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import mimetypes
 from collections.abc import Sequence
 from os import PathLike
@@ -79,8 +80,8 @@ def _storable(value: Any, depth: int) -> Any:
         return clean(value)
     if type(value) is int and value.bit_length() < 64:
         return value
-    if depth == 0:
-        raise ValueError("nested too deeply")
+    if depth == 0 or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError("nested too deeply, or a number that JSON lacks")
     if isinstance(value, dict):
         return {clean(str(key)): _storable(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -42,6 +42,14 @@ class Output(Generic[T]):
         if text[:1] not in '{["' and (fenced := _FENCED.search(text)):
             text = fenced[1].strip()
         try:
+            return self._validate(text)
+        except ValueError:
+            raise
+        except Exception as error:  # pydantic lets any other error of a user's validator through.
+            raise ValueError(f"it raised {type(error).__name__}: {error}") from None
+
+    def _validate(self, text: str) -> tuple[str, T]:
+        try:
             return text, self._adapter.validate_json(text)
         except pydantic.ValidationError as error:
             with suppress(pydantic.ValidationError):  # A choice or a date, without its quotes.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from treadle.core.errors import ConfigError
 from treadle.core.limits import Limits
 from treadle.core.output import Output
 from treadle.ports import Hook, Provider, Tool, Toolset
@@ -34,7 +35,8 @@ class Blueprint:
     @cached_property
     def hooks_are_ours(self) -> bool:
         """Whether no hook can block, or end the process, before the loop next writes to the journal."""
-        return all(type(hook).__module__.startswith("treadle.guards.") for hook in self.hooks)
+        ours = ("treadle.guards.", "treadle.temporal.")
+        return all(type(hook).__module__.startswith(ours) for hook in self.hooks)
 
     def overriding(self, method: str) -> list[Hook]:
         """The hooks that have something to do in this method."""
@@ -46,3 +48,16 @@ class Blueprint:
         yield self
         for tool in self.tools.values():
             yield from tool.agent.team() if tool.agent else ()
+
+    def require_prices(self, needed: bool) -> None:
+        """Refuse a dollar limit, this agent's or one below it, that covers a model with no price."""
+        for model in self.models if needed else ():
+            if model.price is None:
+                raise ConfigError(
+                    f"A dollar limit needs a price, and none is known for {model.name}. Give one, "
+                    "as in load_model(..., price=Price(input=2.5, output=10)), or limit tokens instead."
+                )
+        for tool in self.tools.values():
+            if child := tool.agent:
+                usd, budget = child.limits.usd, child.limits.budget
+                child.require_prices(needed or usd is not None or bool(budget and budget.usd is not None))

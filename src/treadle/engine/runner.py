@@ -116,7 +116,7 @@ class Runner:
         """Check all that can be checked, and only then write."""
         assert isinstance(events[0], Started | Resumed)
         seconds, usd = events[0].limits["seconds"], events[0].limits["usd"]
-        _require_prices(self.blueprint, usd is not None or bool(self.budget and self.budget.usd is not None))
+        self.blueprint.require_prices(usd is not None or bool(self.budget and self.budget.usd is not None))
         # If opening takes all the time, the loop's own deadline closes the run.
         deadline = Deadline(lane.clock).at(lane.clock.now() + (math.inf if seconds is None else seconds))
         with suppress(LimitReached), closing(deadline), deadline:
@@ -146,21 +146,6 @@ class Runner:
                 loop.call_soon_threadsafe(self.cancel)
 
         return from_any_thread
-
-
-def _require_prices(blueprint: Blueprint, needed: bool) -> None:
-    for model in blueprint.models if needed else ():
-        if model.price is None:
-            raise ConfigError(
-                f"A dollar limit needs a price, and none is known for {model.name}. "
-                "Give one, as in load_model(..., price=Price(input=2.5, output=10)), or limit tokens instead."
-            )
-    for tool in blueprint.tools.values():
-        if child := tool.agent:
-            own = child.limits.usd is not None or bool(
-                child.limits.budget and child.limits.budget.usd is not None
-            )
-            _require_prices(child, needed or own)
 
 
 def _require_tools(id: str, state: State, tools: Any) -> None:

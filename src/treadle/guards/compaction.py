@@ -59,6 +59,7 @@ class Compaction(Hook):
         if not self.enabled or request.purpose != "step":
             return await proceed(request)
         refused: Request | None = None
+        said = ""
         while (window := self._window(context)) >= SMALLEST_WINDOW or not refused:
             self._trim(context, window)
             size = context.estimate(shown := _shown(request, context))
@@ -73,14 +74,14 @@ class Compaction(Hook):
                 except ModelError as error:
                     if error.kind != "overflow":
                         raise
-                    refused = shown
+                    refused, said = shown, f" The provider said: {error}"
             window = int(min(window, size) * 0.85)
             context.note(
                 "window", f"The request was too long. Assuming a window of {window:,} tokens.", tokens=window
             )
         raise ModelError(
             f"The instructions, tools and task alone (about {size:,} tokens) do not fit the model's "
-            "context window. Shorten them, let a tool read long text, or use a larger context_window.",
+            f"context window. Shorten them, let a tool read long text, or use a larger context_window.{said}",
             "overflow",
         )
 

@@ -79,10 +79,7 @@ class _Exits(Hook):
             name: dataclasses.replace(tool, agent=self.around(tool.agent)) if tool.agent else tool
             for name, tool in agent.tools.items()
         }
-        watched = dataclasses.replace(agent, tools=tools, hooks=[self, *agent.hooks])
-        # This hook never blocks, so it need not cost each step the write that a user's hook does.
-        vars(watched)["hooks_are_ours"] = agent.hooks_are_ours
-        return watched
+        return dataclasses.replace(agent, tools=tools, hooks=[self, *agent.hooks])
 
 
 class _Loan:
