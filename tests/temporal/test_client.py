@@ -133,6 +133,15 @@ async def test_limits_travel_with_the_run_and_can_be_raised(fleet):
         assert (await client.wait("r")).output == "Counted"
 
 
+async def test_a_message_may_start_the_limits_afresh(fleet):
+    turns = call("count", to=1), "Cut short", call("count", to=2), "Counted"
+    async with fleet.worker(agent := Agent(by_step(*turns), tools=[count], limits=Limits(steps=1))):
+        await (client := fleet.client(agent)).submit("Count", id="r")
+        assert (await client.wait("r")).usage.steps == 1
+        await client.resume("r", say="Count on", afresh=True)
+        assert (await client.wait("r")).usage.steps == 2
+
+
 async def test_cancelling_a_queued_a_working_and_a_paused_run(fleet):
     started = asyncio.Event()
 

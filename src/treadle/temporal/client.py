@@ -104,6 +104,7 @@ class Client(Generic[T]):
         deny: Denials = (),
         by: str | None = None,
         say: Task | None = None,
+        afresh: bool = False,
         limits: Limits | None = None,
     ) -> Run[T]:
         """`Agent.resume`, on a worker.
@@ -118,6 +119,7 @@ class Client(Generic[T]):
             deny={call: clean(str(reason or "")) for call, reason in reasons.items()},
             by=None if by is None else clean(str(by)),
             say=None if say is None else as_user(say),
+            afresh=afresh,
         )
         return await self._open(id, opening)
 
