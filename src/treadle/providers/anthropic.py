@@ -167,7 +167,7 @@ class Anthropic(Dialect):
     def _messages(self, messages: Sequence[Message]) -> list[Json]:
         turns: list[Json] = []
         last = ""
-        for piece in self.pieces(messages):
+        for piece in self.transcript(messages).pieces:
             if piece.items:
                 role = "assistant" if piece.role == "assistant" else "user"
                 if role != last:

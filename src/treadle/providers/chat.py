@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -34,7 +32,6 @@ _STOPS: dict[str, StopReason] = {
     **dict.fromkeys(("content_filter", "refusal", "safety"), "refusal"),
 }
 _FAILED = ("error", "abort", "cancelled", "timeout", "insufficient_system_resource", "network_error")
-_items, _later = attrgetter("items"), attrgetter("later")
 
 
 class _Call(Struct):
@@ -259,12 +256,12 @@ class Chat(Dialect):
             messages.append({"role": self._system, "content": clean(request.instructions)})
         # Mistral refuses a user's message straight after a result.
         bridge = [{"role": "assistant", "content": "Noted."}] if self.service == "mistral" else []
-        pieces = self.pieces(request.messages)
-        if not (bridge or any(map(_later, pieces))):
-            return [*messages, *chain.from_iterable(map(_items, pieces))]
+        transcript = self.transcript(request.messages)
+        if not (bridge or transcript.images):
+            return messages + transcript.joined
         images: list[Any] = []
         after_result = False
-        for piece in pieces:
+        for piece in transcript.pieces:
             if piece.role == "tool":
                 images += piece.later
                 after_result = True

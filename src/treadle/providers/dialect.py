@@ -27,7 +27,7 @@ THINKING_TOKENS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 6144, "hig
 UNSIGNED = "skip_thought_signature_validator"
 """Google's stand-in for the signature of a call that has none, or that another model made."""
 
-_NOBODY = Assistant()
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class Piece(Struct, gc=False):
@@ -38,6 +38,19 @@ class Piece(Struct, gc=False):
     later: list[Raw]
     image_tokens: int  # What its images count for, less their bytes.
     basis: Native | None  # A result is written to match its turn, and again if that changes.
+
+
+class Transcript(Struct, frozen=True):
+    """A request's messages, encoded. `joined` is all their items as one, for a protocol with a flat list."""
+
+    rest: Sequence[Message]  # Without the first, which holds this.
+    pieces: list[Piece]
+    turn: Assistant
+    joined: list[Raw]
+    images: bool
+
+
+_BLANK = Transcript([], [], Assistant(), [], False)
 
 
 class Dialect:
@@ -83,25 +96,25 @@ class Dialect:
         """The protocol's way to demand this schema, if it can."""
         raise NotImplementedError
 
-    def pieces(self, messages: Sequence[Message]) -> list[Piece]:
-        """The first message keeps the last request that began with it, which the next one mostly extends."""
-        if not messages:
-            return []
-        key, kept = self._key, messages[0].__dict__
-        pieces: list[Piece]
-        rest, pieces, turn = kept.get(self._last) or ([], [], _NOBODY)
-        if messages[1 : len(pieces)] != rest:
-            pieces, turn = [], _NOBODY
-        pieces = pieces.copy()
-        for message in messages[len(pieces) :]:
+    def transcript(self, messages: Sequence[Message]) -> Transcript:
+        """The first message keeps the last one that began with it, which the next mostly extends."""
+        key, kept = self._key, messages[0].__dict__ if messages else {}
+        last: Transcript = kept.get(self._last, _BLANK)
+        if messages[1 : len(last.pieces)] != last.rest:
+            last = _BLANK
+        turn, new = last.turn, []
+        for message in messages[len(last.pieces) :]:
             if type(message) is Assistant:
                 turn = message
             piece = message.__dict__.get(key)
             if piece is None or piece.basis is not turn.native:
                 piece = message.__dict__[key] = self._piece(message, turn)
-            pieces.append(piece)
-        kept[self._last] = messages[1:], pieces, turn
-        return pieces
+            new.append(piece)
+        items = [*last.joined, *(item for piece in new for item in piece.items)]
+        joined = [Raw(b",".join(items))] if items else []
+        images = last.images or any(piece.later or piece.image_tokens for piece in new)
+        kept[self._last] = last = Transcript(messages[1:], last.pieces + new, turn, joined, images)
+        return last
 
     def _piece(self, message: Message, turn: Assistant) -> Piece:
         if isinstance(message, Assistant):
@@ -181,7 +194,7 @@ class Dialect:
 
 def call_name(name: str) -> str:
     """A name that a model made up must not get the whole history refused."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+    return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"
 
 
 def said(message: User) -> str:

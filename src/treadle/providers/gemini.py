@@ -156,7 +156,7 @@ class Gemini(Dialect):
         turns: list[Json] = []
         images: list[Any] = []
         last = ""
-        for piece in self.pieces(messages):
+        for piece in self.transcript(messages).pieces:
             if images and piece.role != "tool":
                 turns.append({"role": (last := "user"), "parts": images})
                 images = []

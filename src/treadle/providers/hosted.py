@@ -80,7 +80,8 @@ class HostedModel(Provider):
     def measure(self, request: Request) -> int:
         bounds = self.dialect.bounds
         hidden = bounds.hidden_for_tools if request.tools or request.output_schema else bounds.hidden
-        images = sum([piece.image_tokens for piece in self.dialect.pieces(request.messages)])
+        transcript = self.dialect.transcript(request.messages)
+        images = sum(piece.image_tokens for piece in transcript.pieces) if transcript.images else 0
         return len(self._encode(request, stream=True)) + hidden + images
 
     def _valid(self, limit: int | None) -> int | None:

@@ -125,7 +125,7 @@ class Responses(Dialect):
             body["instructions"] = clean(request.instructions)
         if request.tools:
             body["tools"] = self.tools(request.tools)
-        body["input"] = [item for piece in self.pieces(request.messages) for item in piece.items]
+        body["input"] = self.transcript(request.messages).joined
         if form := self.answer_format(request.output_schema):
             body["text"] = {"format": form}
         if stream:

@@ -19,7 +19,7 @@ from treadle.runtime.databases.crews import Crew
 
 _UNWRITABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
-_CHECKPOINT_WRITES = 100
+_CHECKPOINT_WRITES = 75
 
 _instances: WeakSet[SQLite] = WeakSet()
 _forking = threading.RLock()
@@ -84,7 +84,10 @@ class SQLite(Database):
 
     def _connection(self, **options: Any) -> Connection:
         connection = sqlite3.connect(self.path, isolation_level=None, **options)
-        connection.executescript("PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
+        # A short log is soon written over, and an fsync costs less when the file has not grown.
+        connection.executescript(
+            "PRAGMA fullfsync = ON; PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 150"
+        )
         return connection
 
     def _prepare(self, connection: Connection) -> None:
