@@ -1,8 +1,10 @@
 import asyncio
 import contextvars
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -206,3 +208,22 @@ async def test_a_cancellation_that_nobody_asked_for_fails_the_run_and_not_its_ca
 
     run = await Agent(Script([call("grouped"), "Done."]), tools=[grouped]).run("Go.")
     assert run.output == "Done." and results(run)[0].is_error
+
+
+async def test_an_ended_run_is_freed_without_waiting_for_the_collector():
+    class Deps:
+        pass
+
+    async def ping():
+        return "pong"
+
+    deps = Deps()
+    held = weakref.ref(deps)
+    gc.disable()
+    try:
+        run = await Agent(Script([call("ping"), "Done."]), tools=[ping]).run("Ping.", deps=deps)
+        del deps
+        await asyncio.sleep(0)  # The event loop drops its cancelled timers.
+        assert run.output == "Done." and held() is None
+    finally:
+        gc.enable()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import difflib
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -57,15 +58,8 @@ async def _together(lane: Lane, calls: Sequence[ToolCall]) -> None:
 
 
 async def _settle(lane: Lane, call: ToolCall) -> None:
-    context = context_of(lane, call_id=call.id)
-
-    def through(depth: int) -> Callable[[ToolCall], Awaitable[ToolResult]]:
-        if depth == len(lane.actors):
-            return lambda changed: _execute(lane, replace(changed, id=call.id), call, context)
-        return lambda changed: lane.actors[depth].act(changed, context, through(depth + 1))
-
     try:
-        result = await through(0)(call)
+        result = await _through(lane, call, context_of(lane, call_id=call.id), 0, call)
     except Waiting:
         return
     except ToolError as error:
@@ -77,6 +71,15 @@ async def _settle(lane: Lane, call: ToolCall) -> None:
     lane.record(CallEnded(ToolResult(call.id, result.text, bool(result.is_error), call.name, result.images)))
     if lane.state.calls or not lane.blueprint.hooks_are_ours:  # Else one write holds it and what is next.
         await lane.log.commit()
+
+
+def _through(
+    lane: Lane, original: ToolCall, context: Context, depth: int, call: ToolCall
+) -> Awaitable[ToolResult]:
+    """No closure: one that calls itself is a cycle, and would keep an ended run in memory."""
+    if depth == len(lane.actors):
+        return _execute(lane, replace(call, id=original.id), original, context)
+    return lane.actors[depth].act(call, context, partial(_through, lane, original, context, depth + 1))
 
 
 async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Context) -> ToolResult:
