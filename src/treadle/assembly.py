@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Reply, Request
 from treadle.guards import Compaction, Stuck, Verify
 from treadle.ports import Emit, Hook, Model, Provider, Tool, Toolset
 from treadle.tools.function import tool
+
+H = TypeVar("H", bound=Hook)
 
 
 class _Plain(Provider):
@@ -89,8 +91,8 @@ def hooks(given: Iterable[Hook], verify: Any) -> tuple[list[Hook], list[Hook], l
         for method in ("think", "act", "turn"):
             if not inspect.iscoroutinefunction(getattr(hook, method)):
                 raise ConfigError(f"{type(hook).__name__}.{method} must be defined with `async def`.")
-    guards = [_of(Compaction, given) or [Compaction()], _of(Stuck, given) or [Stuck()]]
-    checks = _checks([hook for hook in given if isinstance(hook, Verify)], verify)
+    guards: list[Sequence[Hook]] = [_of(Compaction, given) or [Compaction()], _of(Stuck, given) or [Stuck()]]
+    checks = _checks(_of(Verify, given), verify)
     own = [hook for hook in given if not isinstance(hook, Compaction | Stuck | Verify)]
     return [chosen[-1] for chosen in guards], own, checks
 
@@ -103,5 +105,5 @@ def _checks(given: list[Verify], verify: Any) -> list[Hook]:
     return [replace(settings, check=verify), *(hook for hook in given if hook is not settings)]
 
 
-def _of(kind: type, given: Sequence[Hook]) -> list[Hook]:
+def _of(kind: type[H], given: Sequence[Hook]) -> list[H]:
     return [hook for hook in given if isinstance(hook, kind)]

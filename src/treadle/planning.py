@@ -35,8 +35,6 @@ MAX_REPLANS = 2
 MAX_RESULT = 8_000
 PLAN, ITEM = "write_plan", "plan_item"
 GIVING_UP = "FAILED:"
-INTERRUPTED = ("Error (unknown_outcome)", "Error (not_run)")
-_PARTIAL = "[Partial answer:"
 
 _PLANNING = (
     "You plan work for an agent that has tools. Split the goal into as few items as will do. Each is one "
@@ -201,7 +199,7 @@ class _Planner(Hook):
                 ]
                 return Reply(tool_calls=calls)
         tools = [spec for spec in request.tools if spec.name not in (PLAN, ITEM)]
-        return await proceed(request.replace(messages=list(_retold(request.messages, context)), tools=tools))
+        return await proceed(request.replace(messages=_retold(request.messages, context), tools=tools))
 
     async def act(
         self, call: ToolCall, context: Context, proceed: Callable[[ToolCall], Awaitable[ToolResult]]
@@ -211,7 +209,7 @@ class _Planner(Hook):
             context.record(Planned(_merged(context, result)))
         elif (item := context.fold(_Progress).calls.get(call.id)) and not _cut_short(result):
             # Markdown is skipped, since models like to write **FAILED:**.
-            failed = result.is_error or result.text.lstrip("*# \n").startswith((GIVING_UP, _PARTIAL))
+            failed = result.is_error or result.text.lstrip("*# \n").startswith((GIVING_UP, wording.PARTIAL))
             text = clip(result.text, MAX_RESULT)
             _update(context, [replace(item, state="failed" if failed else "done", result=text)])
         return result
@@ -233,7 +231,7 @@ def _shared_limit(result: ToolResult) -> str | None:
 
 def _cut_short(result: ToolResult) -> bool:
     """Not the sub-agent's fault, so its work is taken up again when the run goes on."""
-    return bool(_shared_limit(result)) or result.text.startswith(INTERRUPTED)
+    return bool(_shared_limit(result)) or result.text.startswith(wording.INTERRUPTED)
 
 
 def _put_back(context: Context) -> None:
@@ -287,8 +285,8 @@ def _merged(context: Context, result: ToolResult) -> list[PlanItem]:
 
 
 def _written(result: ToolResult) -> list[Item] | None:
-    text = result.text.partition("\n")[2] if result.text.startswith(_PARTIAL) else result.text
-    if result.is_error or text.startswith("Stopped because"):  # The lines of a digest are no items.
+    text = result.text.partition("\n")[2] if result.text.startswith(wording.PARTIAL) else result.text
+    if result.is_error or text.startswith(wording.STOPPED):  # The lines of a digest are no items.
         return None
     try:
         return _reading.read(text)[1].items

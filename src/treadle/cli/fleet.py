@@ -121,7 +121,7 @@ async def submit(
     flags = journal_flags(journal or (loaded.journal._database.name if loaded.journal else None))
     bounds = _with_usual_ceiling(limits, loaded).limits()
     usd = (named(loaded.limits) | named(bounds)).get("usd")
-    loaded._blueprint.require_prices(usd is not None)  # Now, and not as a failed run later.
+    loaded._blueprint.require_prices(usd)  # Now, and not as a failed run later.
     text = await inputs.task_from(task, True) if task == "-" else task
     async with client:
         run = await client.submit(text, id=id, limits=bounds)

@@ -108,9 +108,8 @@ class Run(Generic[T]):
     @property
     def pending(self) -> list[ToolCall]:
         """The calls that wait for a person, at any depth."""
-        return [
-            copy.deepcopy(asked.call) for asked in self._state.pending()
-        ]  # What is approved stays as asked.
+        # Copies, so that what is approved stays as asked.
+        return [copy.deepcopy(asked.call) for asked in self._state.pending()]
 
     @property
     def verified(self) -> bool | None:

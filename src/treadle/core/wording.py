@@ -26,6 +26,10 @@ REDO = "Your reply was cut off at the output limit, and none of its calls ran. T
 EMPTY = "Your reply was empty. Call a tool, or give your answer."
 GO_ON = "You may go on now, and call tools again. Continue the task from where you stopped."
 
+# How some texts begin, for the code that must recognise them.
+PARTIAL, STOPPED = "[Partial answer:", "Stopped because"
+INTERRUPTED = ("Error (unknown_outcome)", "Error (not_run)")
+
 
 def why(reason: str) -> str:
     return _WHY.get(reason, reason)
@@ -39,7 +43,7 @@ def closing(reason: str) -> str:
 
 
 def partial(reason: str) -> str:
-    return f"[Partial answer: {why(reason)}.]"
+    return f"{PARTIAL} {why(reason)}.]"
 
 
 def failure(call: ToolCall, kind: str, message: str) -> ToolResult:

@@ -13,6 +13,7 @@ from treadle.core.output import Output
 from treadle.ports import Hook, Provider, Tool, Toolset
 
 if TYPE_CHECKING:
+    from treadle.engine.ceilings import Budget
     from treadle.engine.context import Context
 
 Instructions = str | Callable[["Context"], str | Awaitable[str]]
@@ -49,9 +50,11 @@ class Blueprint:
         for tool in self.tools.values():
             yield from tool.agent.team() if tool.agent else ()
 
-    def require_prices(self, needed: bool) -> None:
+    def require_prices(self, usd: float | None, budget: Budget | None = None) -> None:
         """Refuse a dollar limit, this agent's or one below it, that covers a model with no price."""
-        for model in self.models if needed else ():
+        if usd is None and budget:
+            usd = budget.usd
+        for model in self.models if usd is not None else ():
             if model.price is None:
                 raise ConfigError(
                     f"A dollar limit needs a price, and none is known for {model.name}. Give one, "
@@ -59,5 +62,4 @@ class Blueprint:
                 )
         for tool in self.tools.values():
             if child := tool.agent:
-                usd, budget = child.limits.usd, child.limits.budget
-                child.require_prices(needed or usd is not None or bool(budget and budget.usd is not None))
+                child.require_prices(child.limits.usd if usd is None else usd, child.limits.budget)

@@ -99,7 +99,9 @@ def _ending(lane: Lane) -> Ended:
         with suppress(ValueError):
             return Ended("limit", reason, output.read(text)[0], "json" if output.schema else "text")
     if reason != "refusal" or not text.strip():
-        text = wording.digest(state, f"Stopped because {wording.why(reason)}.", 1_200 if lane.path else 4_000)
+        text = wording.digest(
+            state, f"{wording.STOPPED} {wording.why(reason)}.", 1_200 if lane.path else 4_000
+        )
         if calling and state.answer.strip():  # Words beside a call may be an answer, or only its preamble.
             text = f"{state.answer.strip()}\n\n{text}"
     return Ended("limit", reason, text, None if output.schema else "text")

@@ -116,7 +116,7 @@ class Runner:
         """Check all that can be checked, and only then write."""
         assert isinstance(events[0], Started | Resumed)
         seconds, usd = events[0].limits["seconds"], events[0].limits["usd"]
-        self.blueprint.require_prices(usd is not None or bool(self.budget and self.budget.usd is not None))
+        self.blueprint.require_prices(usd, self.budget)
         # If opening takes all the time, the loop's own deadline closes the run.
         deadline = Deadline(lane.clock).at(lane.clock.now() + (math.inf if seconds is None else seconds))
         with suppress(LimitReached), closing(deadline), deadline:

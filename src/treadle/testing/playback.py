@@ -21,7 +21,7 @@ from treadle.core.messages import Reply, Request, ToolCall, ToolResult
 from treadle.core.openings import Opening
 from treadle.core.run import Run
 from treadle.core.state import Tree
-from treadle.core.wording import signature
+from treadle.core.wording import INTERRUPTED, signature
 from treadle.engine.act import Waiting
 from treadle.engine.attempts import fingerprint
 from treadle.engine.blueprint import Blueprint
@@ -30,7 +30,7 @@ from treadle.engine.context import Context, Proceed
 from treadle.engine.runner import Runner
 from treadle.journals import export
 from treadle.memory.hook import OWN_TOOLS, Remembering, Replaying
-from treadle.planning import INTERRUPTED, ITEM, Thinking
+from treadle.planning import ITEM, Thinking
 from treadle.ports import Emit, Hook, Provider, Tool
 from treadle.runtime.threads import run_sync
 from treadle.testing.difference import difference, ending
