@@ -15,13 +15,16 @@ import pytest
 PASSWORD = "hunter2-of-the-tests"
 
 
-def require(program):
-    """The path of a program. Without it the test is skipped, or fails under TREADLE_REQUIRE_SERVERS."""
-    if path := shutil.which(program):
-        return path
+def lacking(reason):
+    """Skip the test, or fail it under TREADLE_REQUIRE_SERVERS."""
     if os.environ.get("TREADLE_REQUIRE_SERVERS"):
-        pytest.fail(f"{program} is not on PATH, and TREADLE_REQUIRE_SERVERS is set")
-    pytest.skip(f"{program} is not on PATH")
+        pytest.fail(f"{reason}, and TREADLE_REQUIRE_SERVERS is set")
+    pytest.skip(reason)
+
+
+def require(program):
+    """The path of a program that the test needs."""
+    return shutil.which(program) or lacking(f"{program} is not on PATH")
 
 
 def free_port():
@@ -133,10 +136,19 @@ def postgres(postgres_server):
     postgres_server.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
+def with_pgvector(url):
+    """The URL, if its server has the extension that memory needs."""
+    import psycopg
+
+    with psycopg.connect(url) as connection:
+        found = connection.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'").fetchone()
+    return url if found else lacking("Postgres has no pgvector")
+
+
 def restored(url, dump):
     """The URL, once a file of SQL has been run there."""
     import psycopg
 
-    with psycopg.connect(url) as connection:
+    with psycopg.connect(with_pgvector(url)) as connection:
         connection.execute(dump.read_bytes())
     return url

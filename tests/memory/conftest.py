@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.servers import postgres, postgres_server  # noqa: F401
+from tests.servers import postgres, postgres_server, with_pgvector  # noqa: F401
 from treadle.memory import Memory
 
 TOPICS = ["cat kitten feline", "car automobile sedan", "invoice bill payment", "doctor physician clinic"]
@@ -22,7 +22,9 @@ def texts(hits):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def location(request, tmp_path):
-    return tmp_path / "memory.db" if request.param == "sqlite" else request.getfixturevalue("postgres")
+    if request.param == "sqlite":
+        return tmp_path / "memory.db"
+    return with_pgvector(request.getfixturevalue("postgres"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.memory.conftest import texts, topical
-from tests.servers import PASSWORD, restored
+from tests.servers import PASSWORD, restored, with_pgvector
 from treadle.core.errors import ConfigError
 from treadle.memory import Memory, MemoryStoreError
 
@@ -87,7 +87,7 @@ def test_postgres_never_shows_the_password(opened, postgres):
 def test_postgres_reconnects(opened, postgres):
     import psycopg
 
-    memory = opened(postgres)
+    memory = opened(with_pgvector(postgres))
     memory.add("before")
     with psycopg.connect(postgres) as connection:
         connection.execute(
