@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
 
 import msgspec
@@ -122,6 +123,10 @@ class Tool:
         if self.timeout is not None and not 0 < self.timeout <= math.inf:
             raise ConfigError(f"The timeout of {self.name} must be above 0 seconds, not {self.timeout!r}.")
         object.__setattr__(self, "spec", ToolSpec(self.name, clean(self.description), self.parameters))
+
+    @cached_property
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

@@ -35,10 +35,9 @@ def as_user(task: Task) -> User:
 def with_unique_ids(calls: Sequence[ToolCall], taken: Container[str], hint: int) -> list[ToolCall]:
     """Replace empty and repeated ids, in the same way on every replay."""
     unique: dict[str, ToolCall] = {}
-    spare = (f"call_{number}" for number in itertools.count(hint + 1))
     for call in calls:
         while not call.id or call.id in taken or call.id in unique:
-            call = replace(call, id=next(spare))
+            call = replace(call, id=f"call_{(hint := hint + 1)}")
         unique[call.id] = call
     return list(unique.values())
 

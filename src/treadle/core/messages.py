@@ -24,6 +24,7 @@ _STOP_REASONS = get_args(StopReason)
 MAX_NESTING = 100
 """Arguments nested deeper than this count as malformed."""
 
+_strict = msgspec.json.Decoder(dict[str, Any]).decode
 _lenient = json.JSONDecoder(strict=False).decode  # Models do put raw line ends in strings.
 
 
@@ -62,6 +63,11 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     def parse(cls, id: str | None, name: str | None, arguments: object) -> ToolCall:
         """A call from whatever a model sent: an object, its JSON, that JSON quoted again, or nothing."""
         id, name = clean(id or ""), clean(name or "")
+        if isinstance(arguments, str) and arguments.count("{") + arguments.count("[") < MAX_NESTING:
+            try:  # The usual case: what this parser accepts can be stored as it is.
+                return cls(id, name, _strict(arguments))
+            except ValueError:
+                pass
         value = arguments
         try:
             for _ in range(2):

@@ -52,7 +52,7 @@ def next_move(state: State) -> Move | None:
     if state.ended:
         return None
     if calls := state.calls:
-        ready = [call for call in calls.open if not calls.waits(call.id)]
+        ready = [call for call in calls.all if calls.ready(call.id)]
         return Act(ready) if ready else Wait()
     reply = state.reply
     if state.limited:

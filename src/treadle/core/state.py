@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, assert_never
 
 from msgspec import Struct
@@ -12,11 +13,13 @@ from treadle.core import events as ev
 from treadle.core.limits import Numbers
 from treadle.core.messages import Assistant, Reply, ToolCall, ToolResult, ToolSpec, User
 from treadle.core.usage import Usage
-from treadle.core.view import Conversation
+from treadle.core.view import Conversation, weight_of_tools
 
 USER = "user"
 CONTINUATION = "continuation"
 """`Said.by` for a request to go on with text that was cut off."""
+
+_ID, _NAME = attrgetter("id"), attrgetter("name")
 
 
 class Calls(Struct):
@@ -38,13 +41,30 @@ class Calls(Struct):
 
     def withheld(self, call: ToolCall) -> bool:
         """Whether the model called a tool that it was not offered."""
-        return self.offered is not None and all(spec.name != call.name for spec in self.offered)
+        return self.offered is not None and call.name not in map(_NAME, self.offered)
 
     def undecided(self, call_id: str) -> bool:
         return call_id in self.asked and call_id not in self.decided
 
-    def waits(self, call_id: str) -> bool:
-        return call_id in self.deferred or self.undecided(call_id)
+    def ready(self, call_id: str) -> bool:
+        """Whether a call has no result yet, and waits for nobody."""
+        return not (call_id in self.results or call_id in self.deferred or self.undecided(call_id))
+
+    def start(self, call_id: str) -> None:
+        self.started.add(call_id)
+        self.unknown.discard(call_id)
+        if asked := self.asked.get(call_id):  # Leave to run again holds for once.
+            self.asked[call_id] = replace(asked, again=False)
+
+    def gate(self, event: ev.ApprovalRequested | ev.CallDeferred | ev.Decided) -> None:
+        match event:
+            case ev.ApprovalRequested():
+                self.asked[event.call.id] = event
+                self.decided.pop(event.call.id, None)
+            case ev.CallDeferred():
+                self.deferred.add(event.call_id)
+            case ev.Decided():
+                self.decided[event.call_id] = event
 
 
 class Sample(Struct, frozen=True):
@@ -71,9 +91,12 @@ class State:
         self.overrides: Numbers = {}
         self.own = self.total = Usage()  # Without and with sub-agents. Open attempts are in neither.
         self.base, self.since, self.steps = Usage(), 0.0, 0  # The limits count from here.
-        self.attempts: dict[int, ev.Requested] = {}
+        # These two are the whole run's: the attempts that are not settled yet, and every id in use.
+        self.attempts: dict[int, ev.Requested] = parent.attempts if parent else {}
+        self.call_ids: set[str] = parent.call_ids if parent else set()
         self.instructions = ""
         self.offered: Sequence[ToolSpec] = []
+        self.offered_weight = weight_of_tools([])
         self.window: int | None = None
         self.sample: Sample | None = None
         self.calls: Calls | None = None
@@ -94,15 +117,21 @@ class State:
                 self._request(event)
             case ev.Replied():
                 self._reply(event)
-            case (
-                ev.CallStarted() | ev.CallEnded() | ev.ApprovalRequested() | ev.CallDeferred() | ev.Decided()
-            ):
-                self._call(event)
+            case ev.CallStarted():
+                if self.calls:
+                    self.calls.start(event.call_id)
+            case ev.CallEnded():
+                self._result(event.result)
+            case ev.ApprovalRequested() | ev.CallDeferred() | ev.Decided():
+                if self.calls:
+                    self.calls.gate(event)
             case ev.Started():
                 self.agent, self.meta = event.agent, event.meta
                 self.limits, self.overrides = event.limits, event.overrides
                 self.since = event.elapsed if event.path else 0.0
                 self.conversation.extend(event.history)
+                for message in event.history:
+                    self.call_ids.update(map(_ID, getattr(message, "tool_calls", ())))
                 self._hear(ev.Said(event.task, USER))
             case ev.Resumed():
                 self._resume(event)
@@ -152,10 +181,12 @@ class State:
         if event.instructions is not None or event.tools is not None:
             self.instructions = self.instructions if event.instructions is None else event.instructions
             self.offered = self.offered if event.tools is None else event.tools
+            self.offered_weight = weight_of_tools(self.offered)
             self._unanchor()
 
     def _reply(self, event: ev.Replied) -> None:
         reply = event.reply
+        self.call_ids.update(map(_ID, reply.tool_calls))
         usage = reply.usage if event.request else Usage()
         if usage.input_tokens and (request := self.attempts.get(event.request)):
             size = 0 if request.digest else request.size
@@ -188,31 +219,15 @@ class State:
         names = {call.name for call in paid.reply.tool_calls} if isinstance(paid, ev.Consulted) else set()
         return all(call.name in names for call in reply.tool_calls)
 
-    def _call(
-        self, event: ev.CallStarted | ev.CallEnded | ev.ApprovalRequested | ev.CallDeferred | ev.Decided
-    ) -> None:
+    def _result(self, result: ToolResult) -> None:
         if (calls := self.calls) is None:
             return
-        match event:
-            case ev.CallStarted():
-                calls.started.add(event.call_id)
-                calls.unknown.discard(event.call_id)
-                if asked := calls.asked.get(event.call_id):  # Leave to run again holds for once.
-                    calls.asked[event.call_id] = replace(asked, again=False)
-            case ev.CallEnded():
-                calls.results[event.result.call_id] = event.result
-                if len(calls.results) == len(calls.all):
-                    self.conversation.extend(calls.results[call.id] for call in calls.all)
-                    self.calls, self.between = None, True
-                    for said in calls.said:
-                        self._hear(said)
-            case ev.ApprovalRequested():
-                calls.asked[event.call.id] = event
-                calls.decided.pop(event.call.id, None)
-            case ev.CallDeferred():
-                calls.deferred.add(event.call_id)
-            case ev.Decided():
-                calls.decided[event.call_id] = event
+        calls.results[result.call_id] = result
+        if len(calls.results) == len(calls.all):
+            self.conversation.extend([calls.results[call.id] for call in calls.all])
+            self.calls, self.between = None, True
+            for said in calls.said:
+                self._hear(said)
 
     def _hear(self, event: ev.Said) -> None:
         if event.by == USER:
@@ -238,11 +253,12 @@ class State:
 
     def _settle(self, request: int, usage: Usage) -> None:
         self.attempts.pop(request, None)
-        self.own += usage
-        state: State | None = self
-        while state:
-            state.total += usage
+        alone, self.own = self.own is self.total, self.own + usage
+        self.total = self.own if alone else self.total + usage
+        state = self
+        while state.parent:
             state = state.parent
+            state.total += usage
 
     def _unanchor(self) -> None:
         if self.sample:
@@ -256,8 +272,7 @@ class Tree:
         self.events: list[ev.Stored] = []
         self.root = State(None)
         self.states: dict[ev.Path, State] = {(): self.root}
-        self.call_ids: set[str] = set()
-        self.attempts: dict[int, ev.Requested] = {}  # Those not settled yet, of every agent.
+        self.call_ids, self.attempts = self.root.call_ids, self.root.attempts
         for event in events:
             self.apply(event)
 
@@ -269,16 +284,7 @@ class Tree:
 
     def apply(self, event: ev.Stored) -> None:
         self.events.append(event)
-        self.state(event.path).apply(event)
-        if isinstance(event, ev.Requested):
-            self.attempts[event.seq] = event
-        elif isinstance(event, (ev.Replied, ev.Consulted, ev.AttemptFailed)):
-            self.attempts.pop(event.request, None)
-            if isinstance(event, ev.Replied):
-                self.call_ids.update(call.id for call in event.reply.tool_calls)
-        elif isinstance(event, ev.Started):
-            turns = (message for message in event.history if isinstance(message, Assistant))
-            self.call_ids.update(call.id for turn in turns for call in turn.tool_calls)
+        (self.state(event.path) if event.path else self.root).apply(event)
 
     @property
     def usage(self) -> Usage:

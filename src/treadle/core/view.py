@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from treadle.core.events import Compacted
-from treadle.core.messages import Assistant, Message, User
+from treadle.core.messages import Assistant, Message, ToolSpec, User
 from treadle.core.text import byte_length
 
 _FRAME = 48  # Bytes of role, id and punctuation around each message and call.
@@ -20,8 +20,13 @@ def weight(message: Message) -> int:
     size = _FRAME + byte_length(message.text)
     if not isinstance(message, Assistant):
         return size + _IMAGE * len(message.images)
-    calls = sum(len(msgspec.json.encode(call)) + 2 * _FRAME for call in message.tool_calls)
-    return size + calls + (byte_length(message.reasoning) if message.native else 0)
+    for call in message.tool_calls:
+        size += len(msgspec.json.encode(call)) + 2 * _FRAME
+    return size + (byte_length(message.reasoning) if message.native else 0)
+
+
+def weight_of_tools(tools: Sequence[ToolSpec]) -> int:
+    return len(msgspec.json.encode(tools))
 
 
 class Conversation:

@@ -27,6 +27,7 @@ from treadle.ports import Tool
 from treadle.runtime import keys, threads
 
 PARALLEL_CALLS = 16
+_NO_LOCK = nullcontext()
 
 
 class Waiting(BaseException):
@@ -35,6 +36,8 @@ class Waiting(BaseException):
 
 async def act(lane: Lane, calls: Sequence[ToolCall]) -> None:
     """Neighbouring calls run together, and an exclusive one by itself."""
+    if len(calls) == 1:
+        return await _settle(lane, calls[0])
     for exclusive, group in itertools.groupby(calls, lambda call: _exclusive(lane, call)):
         batch = list(group)
         if exclusive or len(batch) == 1:
@@ -42,6 +45,7 @@ async def act(lane: Lane, calls: Sequence[ToolCall]) -> None:
                 await _settle(lane, call)
         else:
             await _together(lane, batch)
+    return None
 
 
 async def _together(lane: Lane, calls: Sequence[ToolCall]) -> None:
@@ -68,7 +72,9 @@ async def _settle(lane: Lane, call: ToolCall) -> None:
         raise TypeError(
             f"An act hook returned {type(result).__name__}, where a treadle.ToolResult is needed."
         )
-    lane.record(CallEnded(ToolResult(call.id, result.text, bool(result.is_error), call.name, result.images)))
+    if lane.actors or result.name != call.name:  # A hook's result may be another call's.
+        result = ToolResult(call.id, result.text, bool(result.is_error), call.name, result.images)
+    lane.record(CallEnded(result))
     if lane.state.calls or not lane.blueprint.hooks_are_ours:  # Else one write holds it and what is next.
         await lane.log.commit()
 
@@ -78,7 +84,7 @@ def _through(
 ) -> Awaitable[ToolResult]:
     """No closure: one that calls itself is a cycle, and would keep an ended run in memory."""
     if depth == len(lane.actors):
-        return _execute(lane, replace(call, id=original.id), original, context)
+        return _execute(lane, call if call is original else replace(call, id=original.id), original, context)
     return lane.actors[depth].act(call, context, partial(_through, lane, original, context, depth + 1))
 
 
@@ -107,12 +113,11 @@ async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Cont
         result := await _gate(lane, calls, tool, call, arguments, context)
     ):
         return result
-    earlier = itertools.takewhile(lambda other: other.id != call.id, calls.all)
-    if tool.exclusive and any(other.id not in calls.results and _exclusive(lane, other) for other in earlier):
+    if tool.exclusive and _behind_another(lane, calls, call):
         lane.record(CallDeferred(call.id))
         raise Waiting
     arguments = arguments | dict.fromkeys(tool.context, context)
-    async with lane.shared.exclusive if tool.exclusive and not tool.agent else nullcontext():
+    async with lane.shared.exclusive if tool.exclusive and not tool.agent else _NO_LOCK:
         lane.record(CallStarted(call.id, call.name, None if call == original else call.arguments))
         if tool.agent:
             return await tool.function(**arguments)  # type: ignore[no-any-return]
@@ -122,6 +127,12 @@ async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Cont
             return await invoke(tool, call, arguments)
         finally:
             lane.clock.count(working=-1)
+
+
+def _behind_another(lane: Lane, calls: Calls, call: ToolCall) -> bool:
+    """Whether an earlier exclusive call has no result yet."""
+    earlier = itertools.takewhile(lambda other: other.id != call.id, calls.all)
+    return any(other.id not in calls.results and _exclusive(lane, other) for other in earlier)
 
 
 def _after_crash(lane: Lane, calls: Calls, tool: Tool, call: ToolCall) -> ToolResult | None:

@@ -39,6 +39,12 @@ class Blueprint:
         ours = ("treadle.guards.", "treadle.temporal.")
         return all(type(hook).__module__.startswith(ours) for hook in self.hooks)
 
+    @cached_property
+    def calls_are_parsed(self) -> bool:
+        """Whether each call of a model's reply comes from `ToolCall.parse`, and stays as it is."""
+        ours = (type(model).__module__.startswith("treadle.providers.") for model in self.models)
+        return self.hooks_are_ours and all(ours)
+
     def overriding(self, method: str) -> list[Hook]:
         """The hooks that have something to do in this method."""
         default = getattr(Hook, method)

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-import msgspec
-
 from treadle.core.errors import ConfigError
 from treadle.core.events import Checked, Compacted, Noted, Path, Planned, Stored, decode, encode
 from treadle.core.messages import Message, Reply, Request
 from treadle.core.text import byte_length, clean
 from treadle.core.usage import Usage
-from treadle.core.view import weight
+from treadle.core.view import weight, weight_of_tools
 
 if TYPE_CHECKING:
     from treadle.engine.lane import Lane
@@ -106,13 +104,15 @@ class Context:
 
     def estimate(self, request: Request) -> int:
         """About how many input tokens a request has, going by what the model reported for the last step."""
-        conversation, sample = self._state.conversation, self._state.sample
+        state = self._state
+        conversation, sample = state.conversation, state.sample
         size = (
             conversation.weight
             if request.messages == conversation.view
             else sum(map(weight, request.messages))
         )
-        plain = (size + byte_length(request.instructions) + len(msgspec.json.encode(request.tools))) // 4
+        tools = state.offered_weight if request.tools == state.offered else weight_of_tools(request.tools)
+        plain = (size + byte_length(request.instructions) + tools) // 4
         if sample is None or request.purpose != "step":
             return plain
         if size >= sample.weight:
@@ -137,10 +137,11 @@ class Context:
 
     def fold(self, kind: type[F]) -> F:
         """An instance of `kind` whose `apply(event)` has seen each of this agent's events once."""
-        fold, seen = self._lane.folds.get(kind) or (kind(), 0)
-        for event in self._state.events[seen:]:
+        folds, events = self._lane.folds, self._state.events
+        fold, seen = folds.get(kind) or (kind(), 0)
+        for event in events[seen:]:
             fold.apply(event)
-        self._lane.folds[kind] = fold, len(self._state.events)
+        folds[kind] = fold, len(events)
         return fold
 
     async def ask(self, request: Request) -> Reply:

@@ -25,9 +25,11 @@ MAX_ITEMS = 10_000
 _FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)
 
 
-async def invoke(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
-    if tool.timeout is None:
-        return await _outcome(tool, call, arguments)
+def invoke(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> Awaitable[ToolResult]:
+    return (_outcome if tool.timeout is None else _timed)(tool, call, arguments)
+
+
+async def _timed(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
     try:
         async with asyncio.timeout(tool.timeout):
             return await _outcome(tool, call, arguments)
@@ -37,20 +39,21 @@ async def invoke(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolR
 
 
 async def _outcome(tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
-    if inspect.iscoroutinefunction(tool.function):
+    if tool._is_async:
         return await in_task(_awaited(call, lambda: tool.function(**arguments)))
     outcome = await in_thread(_called, tool, call, arguments)
+    if isinstance(outcome, str):
+        return _result(call, outcome)
     return outcome if isinstance(outcome, ToolResult) else await in_task(_awaited(call, lambda: outcome))
 
 
 def _called(
     tool: Tool, call: ToolCall, arguments: dict[str, Any]
-) -> ToolResult | Awaitable[Any] | AsyncIterator[Any]:
+) -> ToolResult | str | Awaitable[Any] | AsyncIterator[Any]:
+    """On the tool's thread. Only making text of a value may block, so plain text is left to the caller."""
     try:
         value = tool.function(**arguments)
-        later = not isinstance(value, str) and (
-            inspect.isawaitable(value) or isinstance(value, AsyncIterator)
-        )
+        later = type(value) is str or inspect.isawaitable(value) or isinstance(value, AsyncIterator)
         return value if later else _result(call, value)
     except _FAILURES as error:
         return _raised(call, error)

@@ -17,6 +17,7 @@ from treadle.core.messages import Reply, Request, ToolSpec
 from treadle.engine.blueprint import Blueprint
 from treadle.engine.ceilings import Account, Budget, Meter
 from treadle.engine.clock import Deadline
+from treadle.engine.context import Proceed
 from treadle.engine.log import E, Log
 from treadle.ports import Tool
 
@@ -46,6 +47,7 @@ class Lane:
         self.specs: Sequence[ToolSpec] = ()
         self.instructions: str | None = None
         self.thinkers, self.actors, self.turners = map(blueprint.overriding, ("think", "act", "turn"))
+        self.proceed: Proceed | None = None  # The way to the model through the hooks.
         self.meter: Meter | None = None
         self.soft = self.hard = math.inf  # When work stops, and when the closing turn does.
         self._deadline = Deadline(self.clock)
@@ -101,6 +103,7 @@ class Lane:
         return self._deadline.at(self.due)
 
     def close(self) -> None:
+        self.proceed = None  # It refers to the lane, and a cycle would keep an ended run in memory.
         self._deadline.close()
         if self.meter:
             self.meter.close()

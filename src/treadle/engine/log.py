@@ -44,10 +44,8 @@ class Log:
 
     def record(self, event: E, path: Path = ()) -> E:
         """Add an event. It is written as soon as this task yields, together with any that follow it."""
-        seq = len(self.tree.events) + 1
-        event = replace(
-            event, seq=seq, path=path, at=round(time.time(), 3), elapsed=round(self.clock.now(), 3)
-        )
+        at, elapsed = time.time() * 1000 // 1 / 1000, self.clock.now() * 1000 // 1 / 1000  # round() is slow.
+        event = replace(event, seq=len(self.tree.events) + 1, path=path, at=at, elapsed=elapsed)
         self.tree.apply(event)
         self.recorded = True
         for watcher in self._watchers:
@@ -66,11 +64,12 @@ class Log:
 
     async def commit(self) -> None:
         """Wait until all events so far are stored. After one failure it always raises."""
-        if self._due and isinstance(last := self.tree.events[-1], CallStarted):
-            calls = self.tree.states[last.path].calls
-            if calls and len(calls.all) > 1:
-                await asyncio.sleep(0)  # Calls that start together share one fsync.
-        self._flush()
+        if self._due:
+            if isinstance(last := self.tree.events[-1], CallStarted):
+                calls = self.tree.states[last.path].calls
+                if calls and len(calls.all) > 1:
+                    await asyncio.sleep(0)  # Calls that start together share one fsync.
+            self._flush()
         if self._writer:
             await asyncio.shield(self._writer)
 

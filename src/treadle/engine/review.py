@@ -18,12 +18,14 @@ from treadle.ports import Say, Stop
 
 async def between_steps(lane: Lane) -> bool:
     """Give every hook its turn. Returns whether one of them spoke."""
-    context = context_of(lane)
-    verdicts = [(hook, await hook.turn(context)) for hook in lane.turners]
+    context, verdicts = context_of(lane), []
+    for hook in lane.turners:
+        if (verdict := await hook.turn(context)) is not None:
+            verdicts.append((hook, verdict))
     for hook, verdict in verdicts:
         if _obey(lane, hook, verdict) and lane.state.limited:
             break
-    return any(verdict for _, verdict in verdicts)
+    return bool(verdicts)
 
 
 async def review(lane: Lane) -> None:

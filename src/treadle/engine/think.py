@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -23,14 +24,17 @@ async def think(lane: Lane) -> None:
         lane.instructions = await _instructions(lane)
     request = 0
     try:
-        reply = checked(await _through_hooks(lane)(lane.request()), "A think hook")
+        lane.proceed = lane.proceed or _through_hooks(lane)
+        reply = checked(await lane.proceed(lane.request()), "A think hook")
         if lane.unsettled and lane.unsettled[-1][1] is reply:
             request = lane.unsettled.pop()[0]
     finally:
         while lane.unsettled:  # Paid for, but a hook put something else in its place.
             seq, paid = lane.unsettled.pop(0)
             lane.record(Consulted(paid, seq))
-    lane.record(Replied(_sound(reply, lane), request))
+    if reply.tool_calls:
+        reply = _sound(reply, lane.state.call_ids, parsed=bool(request) and lane.blueprint.calls_are_parsed)
+    lane.record(Replied(reply, request))
 
 
 def context_of(lane: Lane, **fields: Any) -> Context:
@@ -56,13 +60,13 @@ async def _instructions(lane: Lane) -> str:
     return clean(text).strip() if schema else clean(text)
 
 
-def _sound(reply: Reply, lane: Lane) -> Reply:
+def _sound(reply: Reply, taken: Collection[str], parsed: bool) -> Reply:
     """The reply with calls that can be stored, under ids that are unique in the whole run."""
-    if not reply.tool_calls:
-        return reply
-    taken = lane.log.tree.call_ids
-    calls = [
-        call if call.malformed is not None else ToolCall.parse(call.id, call.name, call.arguments)
-        for call in reply.tool_calls
-    ]
-    return replace(reply, tool_calls=with_unique_ids(calls, taken, len(taken)))
+    calls = with_unique_ids(
+        reply.tool_calls if parsed else [*map(_parsed, reply.tool_calls)], taken, len(taken)
+    )
+    return reply if parsed and calls == reply.tool_calls else replace(reply, tool_calls=calls)
+
+
+def _parsed(call: ToolCall) -> ToolCall:
+    return call if call.malformed is not None else ToolCall.parse(call.id, call.name, call.arguments)

@@ -53,15 +53,16 @@ class Compaction(Hook):
 
     def reader(self) -> Tool:
         """The tool that reads results back. The model is offered it once something is out of view."""
-        return reader.reader(lambda context: self._result_bytes(self._window(context)))
+        return reader.reader(lambda context: self._result_bytes(self._window(context, context.fold(_Shape))))
 
     async def think(self, request: Request, context: Context, proceed: Proceed) -> Reply:
         if not self.enabled or request.purpose != "step":
             return await proceed(request)
         refused: Request | None = None
         said = ""
-        while (window := self._window(context)) >= SMALLEST_WINDOW or not refused:
-            self._trim(context, window)
+        shape = context.fold(_Shape)
+        while (window := self._window(context, shape)) >= SMALLEST_WINDOW or not refused:
+            self._trim(context, shape, window)
             size = context.estimate(shown := _shown(request, context))
             if size > self.trigger * window:
                 await self._shrink(request, context, window)
@@ -79,6 +80,7 @@ class Compaction(Hook):
             context.note(
                 "window", f"The request was too long. Assuming a window of {window:,} tokens.", tokens=window
             )
+            shape = context.fold(_Shape)
         raise ModelError(
             f"The instructions, tools and task alone (about {size:,} tokens) do not fit the model's "
             f"context window. Shorten them, let a tool read long text, or use a larger context_window.{said}",
@@ -89,16 +91,16 @@ class Compaction(Hook):
         # Some servers cut a long request short in silence, so do not leave a known window to them.
         return context.window != UNKNOWN_WINDOW and size > context.window
 
-    def _window(self, context: Context) -> int:
-        return min(self.window or context.window, context.fold(_Shape).learned or 2**40)
+    def _window(self, context: Context, shape: _Shape) -> int:
+        return min(self.window or context.window, shape.learned or 2**40)
 
     def _result_bytes(self, window: int) -> int:
         return max(400, int(window * self.result_share * BYTES))
 
-    def _trim(self, context: Context, window: int) -> None:
+    def _trim(self, context: Context, shape: _Shape, window: int) -> None:
         """What is done however much room there is."""
-        messages, shape = context.messages, context.fold(_Shape)
-        _shorten(context, range(shape.examined, len(messages)), self._result_bytes(window))
+        messages = context.messages
+        _shorten(context, shape, shape.examined, self._result_bytes(window))
         shape.examined = len(messages)
         if self.last:
             steps = [at for at in range(shape.start, len(messages)) if isinstance(messages[at], Assistant)]
@@ -121,7 +123,7 @@ class Compaction(Hook):
         if (excess := size() - self.trigger * window) > 0:  # The latest step is too much by itself.
             latest = [each for each in context.view[recent - len(messages) :] if isinstance(each, ToolResult)]
             room = sum(map(weight, latest)) - int(excess * BYTES)
-            _shorten(context, range(recent, len(messages)), max(400, room // max(1, len(latest)) - 100))
+            _shorten(context, context.fold(_Shape), recent, max(400, room // max(1, len(latest)) - 100))
         if size() > window:
             after = max((at + 1 for at, each in enumerate(messages) if not isinstance(each, User)), default=0)
             _drop(context, after, context.fold(_Shape).summary)
@@ -173,10 +175,9 @@ def _recent(context: Context, room: int) -> int:
     return cut
 
 
-def _shorten(context: Context, positions: range, limit: int) -> None:
-    shape, shown = context.fold(_Shape), {}
-    for at in positions:
-        result = context.messages[at]
+def _shorten(context: Context, shape: _Shape, start: int, limit: int) -> None:
+    shown = {}
+    for at, result in enumerate(context.messages[start:], start):
         if isinstance(result, ToolResult) and byte_length(shape.shown.get(at, result.text)) > limit:
             gap = f"\n[… cut from {len(result.text):,} characters. {_how(result)} …]\n"
             widest = max(

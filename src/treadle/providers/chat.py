@@ -149,7 +149,7 @@ class ChatReader(Reader):
         for call in self._calls:
             if self.call(call.id, call.name, "".join(call.arguments), cut) and call.extra:
                 native.setdefault("calls", {})[str(len(self.calls) - 1)] = call.extra
-        if ids := [call.id for call in self.calls if call.id and not self.dialect.ids.fullmatch(call.id)]:
+        if ids := [call.id for call in self.calls if call.id and not self.dialect.takes(call.id)]:
             native["ids"] = ids  # This server made them, so it gets them back as they are.
         if self._field:
             native["reasoning"] = self._field
@@ -173,7 +173,7 @@ class ChatReader(Reader):
 
 class Chat(Dialect):
     reader = ChatReader
-    ids = re.compile(r".{1,40}")
+    flat = True
 
     def __init__(self, name: str, service: str, settings: Settings) -> None:
         super().__init__(name, service, settings)
@@ -193,10 +193,8 @@ class Chat(Dialect):
         if budget and self._budgeted and service == "litellm":  # Its own choice takes no heed of the limit.
             del self.fields["reasoning_effort"]
             self.fields.setdefault("thinking", {"type": "enabled", "budget_tokens": budget})
-        if service == "mistral":
-            self.ids = re.compile(r"[A-Za-z0-9]{9}")
-            if "seed" in self.fields:
-                self.fields["random_seed"] = self.fields.pop("seed")
+        if service == "mistral" and "seed" in self.fields:
+            self.fields["random_seed"] = self.fields.pop("seed")
         if service == "openrouter" and self.model.startswith("anthropic/"):
             self.fields.setdefault("cache_control", {"type": "ephemeral"})
 
@@ -282,17 +280,22 @@ class Chat(Dialect):
     def assistant(self, message: Assistant) -> list[Json]:
         if not message.tool_calls and not message.text.strip():
             return []
-        native = self.own(message) or {}
         item: Json = {"role": "assistant"}
         if message.text or not self._openai:  # Some chat templates fail without content.
             item["content"] = message.text
         if message.tool_calls:
             item["tool_calls"] = [self._call(call, message) for call in message.tool_calls]
-            for position, call in enumerate(item["tool_calls"]):
-                if extra := native.get("calls", {}).get(str(position)):
-                    call["extra_content"] = extra
-            if self._signs and not native:
-                item["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": UNSIGNED}}
+        if (native := self.own(message)) or self._signs or self._reasons:
+            self._add_native(item, message, native or {})
+        return [item]
+
+    def _add_native(self, item: Json, message: Assistant, native: Json) -> None:
+        """The turn's reasoning and signatures, or stand-ins where the server insists on them."""
+        for position, call in enumerate(item.get("tool_calls", ())):
+            if extra := native.get("calls", {}).get(str(position)):
+                call["extra_content"] = extra
+        if message.tool_calls and self._signs and not native:
+            item["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": UNSIGNED}}
         if (field := native.get("reasoning")) == "content":
             thinking = {"type": "thinking", "thinking": self._parts(message.reasoning)}
             item["content"] = [thinking, *self._parts(message.text)]
@@ -300,14 +303,18 @@ class Chat(Dialect):
             item[field] = message.reasoning
         elif self._reasons:  # DeepSeek and Kimi want it on every turn, and Kimi not empty.
             item["reasoning_content"] = " "
-        return [
-            item
-            | {n: native[n] for n in ("reasoning_details", "extra_content", "thinking_blocks") if n in native}
-        ]
+        item |= {
+            n: native[n] for n in ("reasoning_details", "extra_content", "thinking_blocks") if n in native
+        }
 
     def _call(self, call: ToolCall, turn: Assistant) -> Json:
         function = {"name": call_name(call.name), "arguments": encode(call.arguments).decode()}
         return {"id": self._id(call.id, turn), "type": "function", "function": function}
+
+    def takes(self, id: str) -> bool:
+        if self.service == "mistral":
+            return len(id) == 9 and id.isascii() and id.isalnum()
+        return 0 < len(id) <= 40 and "\n" not in id
 
     def _id(self, id: str, turn: Assistant) -> str:
         return id if turn.native and id in (self.own(turn) or {}).get("ids", ()) else self.call_id(id)

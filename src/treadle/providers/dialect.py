@@ -57,7 +57,7 @@ class Dialect:
     """One model's way of writing requests. It does no I/O."""
 
     reader: ClassVar[type[Reader]]
-    ids = re.compile(r"[A-Za-z0-9_-]{1,64}")
+    flat = False  # Whether the protocol takes the items as one list.
 
     def __init__(self, name: str, service: str, settings: Settings) -> None:
         self.name = name
@@ -102,24 +102,27 @@ class Dialect:
         last: Transcript = kept.get(self._last, _BLANK)
         if messages[1 : len(last.pieces)] != last.rest:
             last = _BLANK
-        turn, new = last.turn, []
+        turn, pieces, items, images = last.turn, [*last.pieces], [*last.joined], last.images
         for message in messages[len(last.pieces) :]:
             if type(message) is Assistant:
                 turn = message
             piece = message.__dict__.get(key)
             if piece is None or piece.basis is not turn.native:
                 piece = message.__dict__[key] = self._piece(message, turn)
-            new.append(piece)
-        items = [*last.joined, *(item for piece in new for item in piece.items)]
-        joined = [Raw(b",".join(items))] if items else []
-        images = last.images or any(piece.later or piece.image_tokens for piece in new)
-        kept[self._last] = last = Transcript(messages[1:], last.pieces + new, turn, joined, images)
+            pieces.append(piece)
+            items += piece.items
+            if piece.later or piece.image_tokens:
+                images = True
+        joined = [Raw(b",".join(items))] if items and self.flat else []
+        kept[self._last] = last = Transcript(messages[1:], pieces, turn, joined, images)
         return last
 
     def _piece(self, message: Message, turn: Assistant) -> Piece:
         if isinstance(message, Assistant):
             return Piece("assistant", _raw(self.assistant(message)), [], 0, turn.native)
         items, later = (self.user(message), []) if isinstance(message, User) else self.result(message, turn)
+        if not message.images:
+            return Piece(message.role, _raw(items), [], 0, turn.native)
         tokens = sum(self.bounds.image - len((inline(image) or ("", ""))[1]) for image in message.images)
         return Piece(message.role, _raw(items), _raw(later), tokens, turn.native)
 
@@ -184,9 +187,13 @@ class Dialect:
         for call in calls:
             yield "call", {}, call
 
+    def takes(self, id: str) -> bool:
+        """Whether the provider accepts this as a call's id."""
+        return 0 < len(id) <= 64 and not _NOT_IN_A_NAME.search(id)
+
     def call_id(self, id: str) -> str:
         """`id` if the provider takes it, and otherwise a stand-in that is the same every time."""
-        if self.ids.fullmatch(id):
+        if self.takes(id):
             return id
         # Nine letters and digits suit every provider.
         return re.sub(r"\W", "", b64encode(sha256(id.encode(errors="replace")).digest()).decode())[:9]
@@ -194,7 +201,8 @@ class Dialect:
 
 def call_name(name: str) -> str:
     """A name that a model made up must not get the whole history refused."""
-    return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"
+    plain = name.isascii() and name.isidentifier()
+    return (name if plain else _NOT_IN_A_NAME.sub("_", name))[:64] or "_"
 
 
 def said(message: User) -> str:
@@ -215,4 +223,4 @@ def image_url(image: Image) -> str:
 
 
 def _raw(items: list[Json]) -> list[Raw]:
-    return [Raw(encode(item)) for item in items]
+    return [*map(Raw, map(encode, items))]

@@ -72,10 +72,13 @@ class HostedModel(Provider):
 
     async def __aenter__(self) -> Self:
         if not self._loaded:
-            async with _loading:  # One thread does it, however many runs start at once.
-                if not self._loaded:
-                    await in_thread(self.load)
+            await self._load()
         return self
+
+    async def _load(self) -> None:
+        async with _loading:  # One thread does it, however many runs start at once.
+            if not self._loaded:
+                await in_thread(self.load)
 
     def measure(self, request: Request) -> int:
         bounds = self.dialect.bounds
@@ -100,8 +103,9 @@ class HostedModel(Provider):
         stream = emit is not None if self.settings.stream is None else self.settings.stream
         reader = self.dialect.reader(self.dialect, emit is not None)
         try:
-            async with self:
-                reply = await self.send(self._encode(request, stream), stream, reader, emit)
+            if not self._loaded:
+                await self._load()
+            reply = await self.send(self._encode(request, stream), stream, reader, emit)
         except ModelError as error:
             raise self._explained(error) from None
         if self._price is not None and reply.usage.tokens:

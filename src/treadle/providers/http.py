@@ -37,6 +37,11 @@ class _Hold:
     users = 0
     session: aiohttp.ClientSession | None = None
 
+    def open(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0)  # Only `concurrency` bounds requests.
+        self.session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        return self.session
+
 
 class HttpModel(HostedModel):
     """A model behind one of the protocols. Its connections stay open while anyone has it entered."""
@@ -98,38 +103,34 @@ class HttpModel(HostedModel):
         return prices.look_up(self.dialect.model, self._service.catalogue, url, long_cache)
 
     async def __aenter__(self) -> Self:
-        if not self._loaded:
-            await super().__aenter__()
-        loop = asyncio.get_running_loop()
-        if loop not in self._holds:
-            self._holds[loop] = _Hold()
-        self._holds[loop].users += 1
+        await super().__aenter__()
+        self._take()
         return self
 
     async def __aexit__(self, *exc: object) -> None:
-        loop = asyncio.get_running_loop()
-        hold = self._holds[loop]
+        await self._give_back(self._holds[asyncio.get_running_loop()])
+
+    def _take(self) -> _Hold:
+        if (hold := self._holds.get(loop := asyncio.get_running_loop())) is None:
+            hold = self._holds[loop] = _Hold()
+        hold.users += 1
+        return hold
+
+    async def _give_back(self, hold: _Hold) -> None:
         hold.users -= 1
         if not hold.users:
-            del self._holds[loop]
+            del self._holds[asyncio.get_running_loop()]
             if hold.session is not None:
                 await hold.session.close()
-
-    def _session(self) -> aiohttp.ClientSession:
-        hold = self._holds[asyncio.get_running_loop()]
-        if hold.session is None:
-            connector = aiohttp.TCPConnector(limit=0)  # Only `concurrency` bounds requests.
-            hold.session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        return hold.session
 
     async def send(self, body: bytes, stream: bool, reader: Reader, emit: Emit | None) -> Reply:
         self._headers = self._headers or self._authorise(None)  # The key may have been set since.
         if self._headers is None:
             raise ModelError(f"There is no API key. {self._key_advice()}", "auth")
         url, timeout = self._routes[stream]
-        response = None
+        hold, response = self._take(), None
         try:
-            async with self._session().post(
+            async with (hold.session or hold.open()).post(
                 url,
                 data=body if len(body) < 1 << 20 else BytesIO(body),  # aiohttp warns of large bytes.
                 headers=self._headers,
@@ -144,6 +145,8 @@ class HttpModel(HostedModel):
                 return await _read(response, reader, emit)
         except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
+        finally:
+            await self._give_back(hold)
         if response is not None:
             ids = (response.headers.get(name) for name in ("x-request-id", "request-id", "apim-request-id"))
             error.request_id = error.request_id or next(filter(None, ids), None)
@@ -203,17 +206,17 @@ async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | N
         chunk = await content.readany()
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise too_large()
-        data = chunk
+        data, ended = chunk, not chunk
         try:
             if events is not None:
                 for data in events.feed(chunk):
                     if not reader.closed:
                         reader.read_event(data)
-            elif chunk:
-                chunks.append(chunk)
             else:
-                reader.whole(checked(decode(data := b"".join(chunks))))
-            if reader.closed or not chunk:
+                chunks.append(chunk)
+                if ended := ended or content.at_eof():
+                    reader.whole(checked(decode(data := b"".join(chunks))))
+            if reader.closed or ended:
                 reply = reader.reply()
         except MISSHAPEN:
             text = " ".join(data[:MAX_ERROR_BYTES].decode(errors="replace").split())

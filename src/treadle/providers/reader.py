@@ -34,7 +34,7 @@ def decode(data: bytes) -> Any:
 
 def count(figures: Json | None, name: str) -> int:
     """A token count that may be absent or null."""
-    return min(max(0, int(figures.get(name) or 0)), 1 << 40) if figures else 0
+    return min(max(0, int(figure)), 1 << 40) if figures and (figure := figures.get(name)) else 0
 
 
 class Reader:

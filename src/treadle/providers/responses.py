@@ -102,7 +102,7 @@ class ResponsesReader(Reader):
 
 class Responses(Dialect):
     reader = ResponsesReader
-    ids = re.compile(r".{1,64}")
+    flat = True
 
     def __init__(self, name: str, service: str, settings: Settings) -> None:
         super().__init__(name, service, settings)
@@ -162,6 +162,9 @@ class Responses(Dialect):
         while items and items[-1]["type"] == "reasoning":  # It is refused without the item that followed it.
             items.pop()
         return items
+
+    def takes(self, id: str) -> bool:
+        return 0 < len(id) <= 64 and "\n" not in id
 
     def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
         output = _parts(message.text, *message.images) if message.images else message.text

@@ -49,6 +49,12 @@ class Signature:
         self.positional = [each.name for each in named if each.kind is Parameter.POSITIONAL_ONLY]
         # The fields are numbered, since a parameter may have a name that pydantic keeps for itself.
         self._fields = {f"p{at}": each for at, each in enumerate(named) if each.name not in self.context}
+        self._names = {field: each.name for field, each in self._fields.items()}
+        self._defaulted = {
+            field: each
+            for field, each in self._fields.items()
+            if each.default is not Parameter.empty and not isinstance(each.default, FieldInfo)
+        }
         self._build(hints, open_ended)
         self._describe(hints, inspect.getdoc(source) or inspect.getdoc(type(source).__call__) or "")
 
@@ -57,17 +63,18 @@ class Signature:
         while True:
             encoded = msgspec.json.encode(arguments)
             try:
-                model = self._model.model_validate_json(encoded)
+                model = self._validator.validate_json(encoded)
                 break
             except pydantic.ValidationError as error:
                 arguments = msgspec.json.decode(encoded)  # A copy, as the history holds the original.
                 if not sum(_repair(arguments, each["loc"]) for each in error.errors()):
                     raise ValueError(problems(error)) from None
-        values = {name: value for name, value in (model.model_extra or {}).items() if name not in self._ours}
-        for field, each in self._fields.items():
-            own_default = field not in model.model_fields_set and not isinstance(each.default, FieldInfo)
-            own_default &= each.default is not Parameter.empty
-            values[each.name] = each.default if own_default else getattr(model, field)
+        values = {name: getattr(model, field) for field, name in self._names.items()}
+        for field, each in self._defaulted.items():  # The function's own default, not pydantic's copy of it.
+            if field not in model.model_fields_set:
+                values[each.name] = each.default
+        if extra := model.__pydantic_extra__:
+            return {name: value for name, value in extra.items() if name not in self._ours} | values
         return values
 
     def _hint(self, parameter: Parameter, source: Any) -> Any:
@@ -88,10 +95,8 @@ class Signature:
             fields[field] = hint if each.default is Parameter.empty else (hint, each.default)
         config = pydantic.ConfigDict(extra="allow" if open_ended else "forbid")
         try:
-            self._model: type[pydantic.BaseModel] = pydantic.create_model(
-                "Arguments", __config__=config, **fields
-            )
-            self.parameters = json_schema(pydantic.TypeAdapter(self._model))
+            adapter = pydantic.TypeAdapter(pydantic.create_model("Arguments", __config__=config, **fields))
+            self.parameters, self._validator = json_schema(adapter), adapter.validator
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError) as error:
             culprits = [name for name in hints if name not in self.context and not _describable(hints[name])]
             cause = f"JSON has no form for {culprits[0]}: {hints[culprits[0]]}" if culprits else str(error)
