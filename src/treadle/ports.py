@@ -160,12 +160,22 @@ class Say:
 
     text: str
 
+    def __post_init__(self) -> None:
+        if self.text and not isinstance(self.text, str):
+            raise ConfigError(
+                f"Say takes the text for the model, not a {type(self.text).__name__}. Use str()."
+            )
+
 
 @dataclass(frozen=True)
 class Stop:
     """From `Hook.turn`: go to the closing turn, and end as `limit` with this reason."""
 
     reason: str = "stopped"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.reason, str):
+            raise ConfigError(f"Stop takes a reason as text, as in Stop('unsafe'), not {self.reason!r}.")
 
 
 class Hook:

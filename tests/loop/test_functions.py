@@ -9,7 +9,7 @@ import functools
 import itertools
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypedDict, Unpack
 
 import pydantic
 import pytest
@@ -128,6 +128,46 @@ def test_partials_methods_and_other_callables():
         assert list(tool(function).parameters["properties"]) == ["b"]
         assert outcome(function, {"b": 1}).text == "11"
     assert tool(calc)(1, 2) == 3
+
+
+def test_the_values_of_open_keywords_are_validated():
+    def total(first: int = 0, **days: datetime.date):
+        return first + sum(day.day for day in days.values())
+
+    assert outcome(total, {"a": "2026-01-02", "first": 1, "b": "2026-01-04", "c": None}).text == "7"
+    refused = outcome(total, {"a": "soon"})
+    assert (
+        refused.is_error
+        and "a: Input should be a valid date" in refused.text
+        and "did not run" in refused.text
+    )
+
+
+def test_open_keywords_of_a_type_that_json_lacks_pass_as_they_are():
+    class Options(TypedDict):
+        a: int
+
+    def unpacked(**options: Unpack[Options]):
+        return options
+
+    def unresolved(**options: Sized):
+        return options
+
+    def foreign(**options: socket.socket):
+        return options
+
+    for function in (unpacked, unresolved, foreign):
+        assert outcome(function, {"a": 1}).text == '{"a":1}'
+
+
+def test_arguments_reach_their_parameters_in_any_order_and_defaults_are_the_functions_own():
+    seen = []
+
+    def f(a: int, b: str, into: list = seen, c: int = pydantic.Field(default=3)):
+        into.append((a, b, c))
+
+    outcome(f, {"b": "two", "a": 1})
+    assert seen == [(1, "two", 3)]
 
 
 def test_a_local_class_in_a_postponed_annotation():

@@ -14,6 +14,8 @@ from treadle import (
     Hook,
     Limits,
     Reply,
+    Say,
+    Stop,
     Tool,
     ToolCall,
     ToolError,
@@ -162,3 +164,11 @@ async def test_a_number_that_json_lacks_does_not_become_the_default():
 
     model = Script([ToolCall.parse("", "pay", '{"amount": NaN}'), "Done."])
     assert results(await Agent(model, tools=[pay]).run("Go."))[0].text.startswith("Error (invalid_json)")
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(Say, 5), (Say, {"text": "Hi"}), (Stop, None), (Stop, ValueError())]
+)
+def test_a_verdict_that_holds_no_text(kind, value):
+    with pytest.raises(ConfigError, match=f"{kind.__name__} takes"):
+        kind(value)

@@ -38,7 +38,7 @@ class Signature:
         if free and free[0].name == "self" and inspect.isfunction(function):
             free.pop(0)  # A decorated method, which is bound later.
         named = [each for each in free if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
-        open_ended = any(each.kind is Parameter.VAR_KEYWORD for each in free)
+        open_ended = next((each for each in free if each.kind is Parameter.VAR_KEYWORD), None)
         if free and not named and not open_ended:
             raise self._undescribable(f"a model cannot fill *{free[0].name}")
         hints = {each.name: self._hint(each, source) for each in named}
@@ -55,7 +55,8 @@ class Signature:
             for field, each in self._fields.items()
             if each.default is not Parameter.empty and not isinstance(each.default, FieldInfo)
         }
-        self._build(hints, open_ended)
+        self._keywords = self._keywords_of(open_ended, source) if open_ended else None
+        self._build(hints, bool(open_ended))
         self._describe(hints, inspect.getdoc(source) or inspect.getdoc(type(source).__call__) or "")
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -64,6 +65,7 @@ class Signature:
             encoded = msgspec.json.encode(arguments)
             try:
                 model = self._validator.validate_json(encoded)
+                extra = self._extra(model) if self._keywords else {}
                 break
             except pydantic.ValidationError as error:
                 arguments = msgspec.json.decode(encoded)  # A copy, as the history holds the original.
@@ -73,9 +75,19 @@ class Signature:
         for field, each in self._defaulted.items():  # The function's own default, not pydantic's copy of it.
             if field not in model.model_fields_set:
                 values[each.name] = each.default
-        if extra := model.__pydantic_extra__:
-            return {name: value for name, value in extra.items() if name not in self._ours} | values
-        return values
+        return extra | values
+
+    def _extra(self, model: pydantic.BaseModel) -> dict[str, Any]:
+        assert self._keywords
+        given = {name: value for name, value in (model.model_extra or {}).items() if name not in self._ours}
+        return self._keywords.validate_json(msgspec.json.encode(given))
+
+    def _keywords_of(self, parameter: Parameter, source: Any) -> pydantic.TypeAdapter[dict[str, Any]]:
+        """The check of `**keywords`. Any value passes where the annotation has no form in JSON."""
+        with suppress(ConfigError):
+            if _describable(hint := self._hint(parameter, source)):
+                return pydantic.TypeAdapter(dict[str, hint])  # type: ignore[valid-type]
+        return pydantic.TypeAdapter(dict[str, Any])
 
     def _hint(self, parameter: Parameter, source: Any) -> Any:
         """One annotation at a time, so that a return type that exists only for type checkers does no harm."""
