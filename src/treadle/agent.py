@@ -211,8 +211,13 @@ class Agent(Generic[T]):
         deps: Any = None,
         limits: Limits | None = None,
     ) -> Runner:
+        earlier = conversation(history) if history else ()
         start = Started(
-            as_user(task), self.name, {}, history=conversation(history or ()) or (), meta=_storable(meta)
+            as_user(task),
+            self.name,
+            {},
+            history=earlier or (),
+            meta=_storable(meta),
         )
         return self._runner(_run_id(id), (), deps, limits, start=start)
 

@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
@@ -27,6 +28,9 @@ Emit = Callable[[Delta], None]
 
 IMAGE_TOKENS = 5_000
 """What one image is assumed to cost at most, unless the model knows better."""
+
+patience: ContextVar[float] = ContextVar("patience", default=math.inf)
+"""Within a step's `reply`, the seconds from its start after which the engine cancels it."""
 
 
 class Model(Protocol):

@@ -6,7 +6,7 @@ import logging
 import pickle
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.loop.kit import assert_valid, calc, endless, lookup, render, results
@@ -431,3 +431,23 @@ def test_whatever_happens_a_run_ends_with_a_valid_history_and_an_output(turns, s
     for messages in [run.messages, *(request.messages for request in model.requests)]:
         assert_valid(messages)
     assert [decode(event.to_json()) for event in run.events] == list(run.events)
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(codec=None)),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(value=json_values, escaped=st.booleans())
+@example(value="\ud83d", escaped=True)
+@example(value="\ud83d", escaped=False)
+@example(value=[2**64, -(10**30), 1e308], escaped=True)
+@example(value=json.loads("[" * 98 + "]" * 98), escaped=True)
+@example(value=json.loads("[" * 100 + "]" * 100), escaped=True)
+def test_arguments_are_the_same_as_text_and_as_an_object(value, escaped):
+    written = ToolCall.parse("id", "f", json.dumps({"x": value}, ensure_ascii=escaped))
+    given = ToolCall.parse("id", "f", {"x": value})
+    assert repr(written.arguments) == repr(given.arguments)
+    assert (written.malformed is None) == (given.malformed is None)

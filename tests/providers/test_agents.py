@@ -12,7 +12,18 @@ from pydantic import BaseModel
 
 from tests.providers.protocols import ANTHROPIC, CHAT, GEMINI, KEY, PROTOCOLS, RESPONSES
 from tests.providers.server import Answer, Server
-from treadle import Agent, Assistant, Image, Limits, RunFailed, ToolCall, ToolResult, User
+from treadle import (
+    Agent,
+    Assistant,
+    Image,
+    Limits,
+    ModelError,
+    Request,
+    RunFailed,
+    ToolCall,
+    ToolResult,
+    User,
+)
 from treadle.engine import attempts
 from treadle.events import AttemptFailed, Compacted, Requested, TextDelta
 from treadle.providers.services import SERVICES
@@ -294,6 +305,20 @@ async def test_a_streams_reader_is_told_to_discard_a_broken_attempt(protocol, se
             elif isinstance(event, AttemptFailed):
                 shown, discarded = "", discarded + shown
     assert (discarded, shown, stream.run.output, added) == ("Wrong", "Right", "Right", [])
+
+
+async def test_silence_or_the_deadline_ends_an_attempt_whichever_is_first(server):
+    hang = Answer(status=None, end="hang")
+    server.script(hang, CHAT.reply("Hi"), hang, hang)
+    run = await Agent(CHAT.load(server, timeout=0.2)).run("Hi")
+    assert (run.status, run.output) == ("done", "Hi")
+    model = CHAT.load(server, timeout=1.5)
+    run = await Agent(model, limits=Limits(seconds=1)).run("Hi")
+    assert run.reason == "seconds"
+    server.script(hang)
+    with pytest.raises(ModelError, match="sent nothing"):  # The run's deadline does not outlast it.
+        async with asyncio.timeout(30):
+            await model.reply(Request([User("Hi")]))
 
 
 async def test_retry_after_is_waited_out(server):

@@ -18,7 +18,9 @@ Task = str | User | Sequence[str | Image]
 
 def as_user(task: Task) -> User:
     """A message from text, or from a list of text and images."""
-    if not isinstance(task, User):
+    if isinstance(task, str):
+        task = User(task)
+    elif not isinstance(task, User):
         parts = task if isinstance(task, list | tuple) else [task]
         if strays := [part for part in parts if not isinstance(part, str | Image)]:
             raise ConfigError(

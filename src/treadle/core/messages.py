@@ -115,8 +115,9 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True, tag_field="ro
 
 def _normalise(value: Any, items: str) -> None:
     """Give a message or reply the form in which it reads back from a journal, so that the two are equal."""
-    force_setattr(value, "text", clean(value.text or ""))
-    force_setattr(value, items, list(getattr(value, items) or ()))
+    if (text := clean(value.text or "")) is not value.text:
+        force_setattr(value, "text", text)
+    force_setattr(value, items, [*(getattr(value, items) or ())])
 
 
 class User(_Message, frozen=True, tag="user"):
@@ -192,7 +193,8 @@ class Reply(Struct, frozen=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         _normalise(self, "tool_calls")
-        force_setattr(self, "reasoning", clean(self.reasoning or ""))
+        if self.reasoning != "":
+            force_setattr(self, "reasoning", clean(self.reasoning or ""))
         if self.stop_reason not in _STOP_REASONS:
             raise ConfigError(f"stop_reason is one of {_STOP_REASONS}, not {self.stop_reason!r}.")
         if self.tool_calls and self.stop_reason == "end":

@@ -116,9 +116,12 @@ async def _execute(lane: Lane, call: ToolCall, original: ToolCall, context: Cont
     if tool.exclusive and _behind_another(lane, calls, call):
         lane.record(CallDeferred(call.id))
         raise Waiting
-    arguments = arguments | dict.fromkeys(tool.context, context)
+    if tool.context:
+        arguments = arguments | dict.fromkeys(tool.context, context)
     async with lane.shared.exclusive if tool.exclusive and not tool.agent else _NO_LOCK:
-        lane.record(CallStarted(call.id, call.name, None if call == original else call.arguments))
+        lane.record(
+            CallStarted(call.id, call.name, None if call is original or call == original else call.arguments)
+        )
         if tool.agent:
             return await tool.function(**arguments)  # type: ignore[no-any-return]
         await lane.log.commit()

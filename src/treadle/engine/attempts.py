@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import math
 import random
 import time
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from treadle.core.text import clean
 from treadle.core.usage import Usage
 from treadle.engine.ceilings import MAX_TOKENS, Meter
 from treadle.engine.lane import Lane
-from treadle.ports import Emit, Provider
+from treadle.ports import Emit, Provider, patience
 from treadle.runtime.keys import redact
 
 BACKOFF, LONGEST_BACKOFF = 0.5, 30.0
@@ -32,7 +33,7 @@ async def consult(lane: Lane, request: Request) -> Reply:
     ready = dict.fromkeys(models, 0.0)  # When each may be tried, on the monotonic clock.
     failures: dict[Provider, list[ModelError]] = {}
     while ready:
-        model = min(ready, key=ready.__getitem__)
+        model = min(ready, key=ready.__getitem__) if failures else models[0]
         if ready[model]:
             await asyncio.sleep(ready[model] - time.monotonic())
         try:
@@ -75,7 +76,7 @@ async def _queued(lane: Lane, model: Provider, request: Request) -> Reply:
 
 async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
     event = describe(lane, model, request)
-    reserved = None
+    step, reserved = request.purpose == "step", None
     if lane.meter:
         size = model.measure(request)
         reserved = await _reserve(lane, lane.meter, model, request, *bound(lane, model, event, size))
@@ -86,7 +87,8 @@ async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
     try:
         await lane.log.commit()
         spent = reserved  # From here on the outcome is unknown until we hear otherwise.
-        reply = await model.reply(request, _emitter(lane, seq) if request.purpose == "step" else None)
+        patience.set(lane.due - lane.clock.now() if step else math.inf)
+        reply = await model.reply(request, _emitter(lane, seq) if step else None)
         reply = _priced(checked(reply, f"The model {model.name}"), model, reserved)
         spent = reply.usage
     except BaseException as error:
@@ -98,10 +100,11 @@ async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
         )
         raise
     finally:
+        patience.set(math.inf)
         lane.clock.count(working=-1)
         if lane.meter and reserved:
             lane.meter.settle(reserved, spent or Usage())
-    if request.purpose == "step":
+    if step:
         lane.unsettled.append((seq, reply))
     else:
         lane.record(Consulted(reply, seq))

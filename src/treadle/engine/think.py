@@ -38,7 +38,7 @@ async def think(lane: Lane) -> None:
 
 
 def context_of(lane: Lane, **fields: Any) -> Context:
-    return Context(lane, lambda request: _through_hooks(lane)(request), **fields)
+    return Context(lane, lane.proceed or _through_hooks(lane), **fields)
 
 
 def _through_hooks(lane: Lane) -> Proceed:

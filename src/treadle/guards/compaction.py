@@ -139,13 +139,13 @@ class _Shape:
         self.examined = 0  # Only saves looking at a result twice.
 
     def apply(self, event: Stored) -> None:
-        if isinstance(event, Compacted):
+        if type(event) is Compacted:
             self.shown |= event.shown
             if event.start is not None:
                 self.start, self.summary = event.start, event.summary.partition("\n\n")[2]
-        elif isinstance(event, Noted) and event.name == "window":
+        elif type(event) is Noted and event.name == "window":
             self.learned, self.examined = event.data["tokens"], self.start
-        elif isinstance(event, Resumed) and self.learned and self.learned < 8 * SMALLEST_WINDOW:
+        elif type(event) is Resumed and self.learned and self.learned < 8 * SMALLEST_WINDOW:
             self.learned = None  # No model has such a window: the request was at fault.
 
 

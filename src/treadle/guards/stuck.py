@@ -67,15 +67,15 @@ class _News:
         self._results: list[ToolResult] = []
 
     def apply(self, event: Stored) -> None:
-        if isinstance(event, Replied):
+        if type(event) is Replied:
             self._calls, self._results = {call.id: call for call in event.reply.tool_calls}, []
-        elif isinstance(event, CallEnded):
+        elif type(event) is CallEnded:
             self._results.append(event.result)
             if len(self._results) == len(self._calls):
                 self._end_step()
-        elif isinstance(event, Limited):
+        elif type(event) is Limited:
             self.stale = []
-        elif isinstance(event, Said) and event.by == USER:
+        elif type(event) is Said and event.by == USER:
             self.stale, self._seen, self._errors = [], set(), {}
 
     def _end_step(self) -> None:

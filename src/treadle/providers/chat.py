@@ -149,8 +149,11 @@ class ChatReader(Reader):
         for call in self._calls:
             if self.call(call.id, call.name, "".join(call.arguments), cut) and call.extra:
                 native.setdefault("calls", {})[str(len(self.calls) - 1)] = call.extra
-        if ids := [call.id for call in self.calls if call.id and not self.dialect.takes(call.id)]:
-            native["ids"] = ids  # This server made them, so it gets them back as they are.
+        for made in self.calls:
+            if made.id and not self.dialect.takes(
+                made.id
+            ):  # This server made it, so it gets it back as it is.
+                native.setdefault("ids", []).append(made.id)
         if self._field:
             native["reasoning"] = self._field
         if self._refused:
@@ -211,17 +214,15 @@ class Chat(Dialect):
             ):
                 body["tool_choice"] = request.tool_choice
         # Elsewhere than at OpenAI a schema binds the whole reply, so that no call could be made.
-        if (
-            self._schemas
-            and (self._openai or not request.tools)
-            and (form := self.answer_format(request.output_schema))
-        ):
+        may_bind = request.output_schema is not None and self._schemas and (self._openai or not request.tools)
+        if may_bind and (form := self.answer_format(request.output_schema)):
             body["response_format"] = form
         if stream:
             body["stream"] = True
             if self.service != "mistral":
                 body["stream_options"] = {"include_usage": True}
-        body = merge(body, self.fields)
+        if self.fields:
+            body = merge(body, self.fields)
         if request.tools and request.tool_choice == "none":
             body["tool_choice"] = "none"
         elif "tools" not in body:

@@ -6,9 +6,10 @@ import asyncio
 import os
 from base64 import b64encode
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from io import BytesIO
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -18,7 +19,7 @@ from yarl import URL
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.messages import Reply
 from treadle.core.usage import Price
-from treadle.ports import Emit
+from treadle.ports import Emit, patience
 from treadle.providers import endpoint, prices
 from treadle.providers.failures import failure
 from treadle.providers.hosted import MAX_REPLY_BYTES, HostedModel, pass_on, too_large
@@ -29,6 +30,13 @@ from treadle.providers.sse import EventParser
 
 CONNECT_SECONDS = 30.0
 MAX_ERROR_BYTES = 1 << 20
+
+
+class _Route(NamedTuple):
+    url: URL
+    silence: float
+    watched: aiohttp.ClientTimeout
+    unwatched: aiohttp.ClientTimeout  # For when the run's deadline comes first: aiohttp's timers are dear.
 
 
 class _Hold:
@@ -71,11 +79,11 @@ class HttpModel(HostedModel):
         self._key_source = "api_key" if api_key is not None else ""
         self._headers = self._authorise(api_key)
 
-    def _route(self, stream: bool) -> tuple[URL, aiohttp.ClientTimeout]:
+    def _route(self, stream: bool) -> _Route:
         url = self._origin.join(URL(self.dialect.path(self._base.path.rstrip("/"), stream)))
         silence = self.silence(stream)
-        timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_SECONDS, silence), sock_read=silence)
-        return url.update_query(self._base.query), timeout
+        timeout = partial(aiohttp.ClientTimeout, sock_connect=min(CONNECT_SECONDS, silence))
+        return _Route(url.update_query(self._base.query), silence, timeout(sock_read=silence), timeout())
 
     def _authorise(self, key: str | None) -> CIMultiDict[str] | None:
         """The headers of every request, or `None` if they need a key and there is none."""
@@ -127,25 +135,27 @@ class HttpModel(HostedModel):
         self._headers = self._headers or self._authorise(None)  # The key may have been set since.
         if self._headers is None:
             raise ModelError(f"There is no API key. {self._key_advice()}", "auth")
-        url, timeout = self._routes[stream]
+        url, silence, watched, unwatched = self._routes[stream]
         hold, response = self._take(), None
         try:
-            async with (hold.session or hold.open()).post(
+            response = await (hold.session or hold.open()).post(
                 url,
                 data=body if len(body) < 1 << 20 else BytesIO(body),  # aiohttp warns of large bytes.
                 headers=self._headers,
-                timeout=timeout,
+                timeout=watched if silence <= patience.get() else unwatched,
                 proxy=self._proxy,
                 allow_redirects=False,  # The key and the conversation go only where the user said.
-            ) as response:
-                if response.status >= 300:
-                    raise await self._rejection(response)
-                if response.headers.get("Server") == "llama.cpp":
-                    return await _read_llama(response, reader, emit, decode(body))
-                return await _read(response, reader, emit)
+            )
+            if response.status >= 300:
+                raise await self._rejection(response)
+            if response.headers.get("Server") == "llama.cpp":
+                return await _read_llama(response, reader, emit, decode(body))
+            return await _read(response, reader, emit)
         except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
         finally:
+            if response is not None:
+                response.release()
             await self._give_back(hold)
         if response is not None:
             ids = (response.headers.get(name) for name in ("x-request-id", "request-id", "apim-request-id"))

@@ -22,6 +22,7 @@ Json = dict[str, Any]
 MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 """What reading raises when a reply is not of the protocol's shape."""
 
+_MOST = 1 << 40
 _decode = msgspec.json.Decoder().decode
 
 
@@ -34,7 +35,9 @@ def decode(data: bytes) -> Any:
 
 def count(figures: Json | None, name: str) -> int:
     """A token count that may be absent or null."""
-    return min(max(0, int(figure)), 1 << 40) if figures and (figure := figures.get(name)) else 0
+    if not (figures and (figure := figures.get(name))):
+        return 0
+    return figure if type(figure) is int and 0 < figure < _MOST else min(max(0, int(figure)), _MOST)
 
 
 class Reader:
