@@ -211,14 +211,8 @@ class Agent(Generic[T]):
         deps: Any = None,
         limits: Limits | None = None,
     ) -> Runner:
-        earlier = conversation(history) if history else ()
-        start = Started(
-            as_user(task),
-            self.name,
-            {},
-            history=earlier or (),
-            meta=_storable(meta),
-        )
+        message, earlier = as_user(task), conversation(history) if history else ()
+        start = Started(message, self.name, {}, history=earlier or (), meta=_storable(meta))
         return self._runner(_run_id(id), (), deps, limits, start=start)
 
     def _resumer(

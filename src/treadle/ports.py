@@ -30,7 +30,7 @@ IMAGE_TOKENS = 5_000
 """What one image is assumed to cost at most, unless the model knows better."""
 
 patience: ContextVar[float] = ContextVar("patience", default=math.inf)
-"""Within a step's `reply`, the seconds from its start after which the engine cancels it."""
+"""Within a step's `reply`, the seconds from its start after which the engine is sure to cancel it."""
 
 
 class Model(Protocol):

@@ -433,6 +433,30 @@ def test_whatever_happens_a_run_ends_with_a_valid_history_and_an_output(turns, s
     assert [decode(event.to_json()) for event in run.events] == list(run.events)
 
 
+async def test_a_subclass_of_str_is_stored_as_its_text(tmp_path):
+    class Marked(str):
+        pass
+
+    class Once(Hook):
+        async def turn(self, context):
+            return None if context.answer else Say(Marked("Go on."))
+
+    def fetch():
+        return Marked("Found.")
+
+    model = Script(
+        [
+            Reply(Marked("Looking."), [ToolCall.parse(Marked("c"), Marked("fetch"), Marked("{}"))]),
+            Marked("Done."),
+        ]
+    )
+    agent = Agent(
+        model, tools=[fetch], instructions=Marked("Be brief."), hooks=[Once()], journal=tmp_path / "runs.db"
+    )
+    stored = await agent.journal.get((await agent.run(Marked("Find it."))).id)
+    assert [each.text for each in stored.messages] == ["Find it.", "Looking.", "Found.", "Go on.", "Done."]
+
+
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(codec=None)),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),

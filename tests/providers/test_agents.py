@@ -15,6 +15,7 @@ from tests.providers.server import Answer, Server
 from treadle import (
     Agent,
     Assistant,
+    Hook,
     Image,
     Limits,
     ModelError,
@@ -319,6 +320,22 @@ async def test_silence_or_the_deadline_ends_an_attempt_whichever_is_first(server
     with pytest.raises(ModelError, match="sent nothing"):  # The run's deadline does not outlast it.
         async with asyncio.timeout(30):
             await model.reply(Request([User("Hi")]))
+
+
+async def test_a_request_that_a_hook_shields_from_the_deadline_still_times_out(server):
+    requests = []
+
+    class Shield(Hook):
+        async def think(self, request, context, proceed):
+            requests.append(asyncio.ensure_future(proceed(request)))
+            return await asyncio.shield(requests[-1])
+
+    server.script(*[Answer(status=None, end="hang")] * 2)
+    model = CHAT.load(server, timeout=1.5, retries=0)
+    async with Agent(model, hooks=[Shield()], limits=Limits(seconds=1)) as agent, asyncio.timeout(30):
+        assert (await agent.run("Hi")).reason == "seconds"
+        errors = await asyncio.gather(*requests, return_exceptions=True)
+    assert "sent nothing" in str(errors[0])
 
 
 async def test_retry_after_is_waited_out(server):

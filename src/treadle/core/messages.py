@@ -63,7 +63,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     def parse(cls, id: str | None, name: str | None, arguments: object) -> ToolCall:
         """A call from whatever a model sent: an object, its JSON, that JSON quoted again, or nothing."""
         id, name = clean(id or ""), clean(name or "")
-        if isinstance(arguments, str) and arguments.count("{") + arguments.count("[") < MAX_NESTING:
+        if type(arguments) is str and arguments.count("{") + arguments.count("[") < MAX_NESTING:
             try:  # The usual case: what this parser accepts can be stored as it is.
                 return cls(id, name, _strict(arguments))
             except ValueError:

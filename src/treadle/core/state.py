@@ -96,7 +96,7 @@ class State:
         self.call_ids: set[str] = parent.call_ids if parent else set()
         self.instructions = ""
         self.offered: Sequence[ToolSpec] = []
-        self.offered_weight = 0
+        self.offered_weight = len("[]")
         self.window: int | None = None
         self.sample: Sample | None = None
         self.calls: Calls | None = None

@@ -2,8 +2,10 @@
 
 
 def clean(text: str) -> str:
-    """`text` as UTF-8 can hold it: surrogate pairs are joined, and lone halves replaced."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    """`text` as a plain `str` that UTF-8 can hold: surrogate pairs are joined, and lone halves replaced."""
+    if type(text) is str and text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def byte_length(text: str) -> int:

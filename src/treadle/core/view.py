@@ -26,7 +26,7 @@ def weight(message: Message) -> int:
 
 
 def weight_of_tools(tools: Sequence[ToolSpec]) -> int:
-    return len(msgspec.json.encode(tools)) if tools else 0
+    return len(msgspec.json.encode(tools))
 
 
 class Conversation:

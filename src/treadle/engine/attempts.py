@@ -87,7 +87,8 @@ async def _attempt(lane: Lane, model: Provider, request: Request) -> Reply:
     try:
         await lane.log.commit()
         spent = reserved  # From here on the outcome is unknown until we hear otherwise.
-        patience.set(lane.due - lane.clock.now() if step else math.inf)
+        if step and lane.blueprint.all_is_ours:
+            patience.set(lane.due - lane.clock.now())
         reply = await model.reply(request, _emitter(lane, seq) if step else None)
         reply = _priced(checked(reply, f"The model {model.name}"), model, reserved)
         spent = reply.usage

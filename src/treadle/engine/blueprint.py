@@ -40,8 +40,11 @@ class Blueprint:
         return all(type(hook).__module__.startswith(ours) for hook in self.hooks)
 
     @cached_property
-    def calls_are_parsed(self) -> bool:
-        """Whether each call of a model's reply comes from `ToolCall.parse`, and stays as it is."""
+    def all_is_ours(self) -> bool:
+        """Whether no code of a user's stands between the loop and a provider.
+
+        Then a reply's calls are as `ToolCall.parse` made them, and nothing shields a request from a deadline.
+        """
         ours = (type(model).__module__.startswith("treadle.providers.") for model in self.models)
         return self.hooks_are_ours and all(ours)
 

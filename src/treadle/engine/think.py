@@ -33,7 +33,7 @@ async def think(lane: Lane) -> None:
             seq, paid = lane.unsettled.pop(0)
             lane.record(Consulted(paid, seq))
     if reply.tool_calls:
-        reply = _sound(reply, lane.state.call_ids, parsed=bool(request) and lane.blueprint.calls_are_parsed)
+        reply = _sound(reply, lane.state.call_ids, parsed=bool(request) and lane.blueprint.all_is_ours)
     lane.record(Replied(reply, request))
 
 

@@ -65,7 +65,7 @@ class Signature:
             encoded = msgspec.json.encode(arguments)
             try:
                 model = self._validator.validate_json(encoded)
-                extra = self._extra(model) if self._keywords else {}
+                extra = self._keywords.validate_json(self._extra(model)) if self._keywords else {}
                 break
             except pydantic.ValidationError as error:
                 arguments = msgspec.json.decode(encoded)  # A copy, as the history holds the original.
@@ -77,10 +77,9 @@ class Signature:
                 values[each.name] = each.default
         return extra | values
 
-    def _extra(self, model: pydantic.BaseModel) -> dict[str, Any]:
-        assert self._keywords
+    def _extra(self, model: pydantic.BaseModel) -> bytes:
         given = {name: value for name, value in (model.model_extra or {}).items() if name not in self._ours}
-        return self._keywords.validate_json(msgspec.json.encode(given))
+        return msgspec.json.encode(given)
 
     def _keywords_of(self, parameter: Parameter, source: Any) -> pydantic.TypeAdapter[dict[str, Any]]:
         """The check of `**keywords`. Any value passes where the annotation has no form in JSON."""
