@@ -141,7 +141,7 @@ class HttpModel(HostedModel):
             response = await (hold.session or hold.open()).post(
                 url,
                 data=body if len(body) < 1 << 20 else BytesIO(body),  # aiohttp warns of large bytes.
-                headers=self._headers,
+                headers=self._headers,  # Not the session's own, which aiohttp sends to a proxy too.
                 timeout=watched if silence <= patience.get() else unwatched,
                 proxy=self._proxy,
                 allow_redirects=False,  # The key and the conversation go only where the user said.
