@@ -149,10 +149,8 @@ class ChatReader(Reader):
         for call in self._calls:
             if self.call(call.id, call.name, "".join(call.arguments), cut) and call.extra:
                 native.setdefault("calls", {})[str(len(self.calls) - 1)] = call.extra
-        for made in self.calls:
-            if made.id and not self.dialect.takes(
-                made.id
-            ):  # This server made it, so it gets it back as it is.
+        for made in self.calls:  # This server made these ids, so it gets them back as they are.
+            if made.id and not self.dialect.takes(made.id):
                 native.setdefault("ids", []).append(made.id)
         if self._field:
             native["reasoning"] = self._field
