@@ -43,14 +43,15 @@ class Model(Protocol):
 class Provider:
     """A model, with what the engine can use beyond its replies.
 
-    Every run enters its models with `async with`, many at a time and from any event loop. The time that
-    entering takes does not count against `seconds`.
+    Every run enters its models with `async with`, many at a time and from any event loop. `seconds` bounds
+    entering and leaving, unless `timed_entry` is false, as for a model that has weights to load.
     """
 
     name: str = "model"
     max_tokens: int | None = None
     retries: int = 4
     slots: Slots | None = None
+    timed_entry: bool = True
 
     @property
     def price(self) -> Price | None:

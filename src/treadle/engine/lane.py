@@ -7,7 +7,8 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,7 +20,8 @@ from treadle.engine.ceilings import Account, Budget, Meter
 from treadle.engine.clock import Deadline
 from treadle.engine.context import Proceed
 from treadle.engine.log import E, Log
-from treadle.ports import Tool
+from treadle.ports import Provider, Tool
+from treadle.runtime.threads import CANCEL_SECONDS
 
 CLOSING_SHARE, CLOSING_SECONDS = 0.15, 30.0
 """The time that is kept back for a closing turn: this share of the limit, up to so many seconds."""
@@ -62,8 +64,7 @@ class Lane:
         shared = self.shared
         for model in self.blueprint.models:
             if id(model) not in shared.entered:
-                with self.clock.queued():
-                    await shared.stack.enter_async_context(model)
+                await self._enter(model)
                 shared.entered.add(id(model))
         for toolset in self.blueprint.toolsets:
             for tool in await shared.stack.enter_async_context(toolset):
@@ -73,12 +74,11 @@ class Lane:
             for name, tool in self.tools.items()
         ]
 
-    def bind(self, budget: Budget | None) -> None:
-        """Put the limits of the state in force, within those of the parent."""
+    def bind(self, budget: Budget | None, start: float) -> None:
+        """Put the limits of the state in force, within those of the parent. Time counts from `start`."""
         state, parent = self.state, self.parent
         seconds, tokens, usd = (state.limits.get(name) for name in ("seconds", "tokens", "usd"))
-        self.hard = math.inf if seconds is None else state.since + seconds
-        start = state.since
+        self.hard = math.inf if seconds is None else start + seconds
         if parent and parent.soft < self.hard:
             start = self.clock.now()
             self.hard = parent.soft - min(0.02 * (parent.soft - start), 1.0)
@@ -118,6 +118,20 @@ class Lane:
             "none" if self.state.limited else "auto",
             output_schema=schema if schema and schema.get("type") == "object" else None,
         )
+
+    async def _enter(self, model: Provider) -> None:
+        if model.timed_entry:
+            await model.__aenter__()
+            self.shared.stack.push_async_exit(partial(self._leave, model))
+        else:
+            with self.clock.queued():
+                await self.shared.stack.enter_async_context(model)
+
+    async def _leave(self, model: Provider, *exc: object) -> None:
+        left = max(self.hard - self.clock.now(), CANCEL_SECONDS)
+        with suppress(TimeoutError):  # The run has ended, and its caller must get it.
+            async with asyncio.timeout(left if left < math.inf else None):
+                await model.__aexit__(*exc)
 
     def _add(self, tool: Tool, owner: str) -> None:
         name, number = tool.name, 1

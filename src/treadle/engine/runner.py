@@ -117,8 +117,9 @@ class Runner:
         assert isinstance(events[0], Started | Resumed)
         seconds, usd = events[0].limits["seconds"], events[0].limits["usd"]
         self.blueprint.require_prices(usd, self.budget)
+        start = lane.clock.now() if isinstance(events[0], Resumed) and events[0].afresh else lane.state.since
         # If opening takes all the time, the loop's own deadline closes the run.
-        deadline = Deadline(lane.clock).at(lane.clock.now() + (math.inf if seconds is None else seconds))
+        deadline = Deadline(lane.clock).at(math.inf if seconds is None else start + seconds)
         with suppress(LimitReached), closing(deadline), deadline:
             await lane.open()
             if not self.opening.say:
@@ -129,7 +130,7 @@ class Runner:
             lane.log.record(event, event.path)
         if not self.seed:
             self._occupy(lane.state.events[0])
-        lane.bind(self.budget)
+        lane.bind(self.budget, start)
 
     def _occupy(self, first: Stored) -> None:
         """With no journal to grant a lease, copies of a run are known by the first event that they share."""

@@ -87,7 +87,7 @@ async def _work(lane: Lane, task: User, timeout: float | None) -> None:
         seconds = limits.get("seconds")
         limits["seconds"] = timeout if seconds is None else min(timeout, seconds)
     lane.record(Resumed(limits) if lane.state.events else Started(task, lane.blueprint.name, limits))
-    lane.bind(own.budget)
+    lane.bind(own.budget, lane.state.since)
     try:
         await lane.open()
         await drive(lane)

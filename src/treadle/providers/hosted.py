@@ -28,6 +28,8 @@ _loading = Slots(1)
 class HostedModel(Provider):
     """A subclass sends the request, in `send`, and knows where to find the price, in `look_up`."""
 
+    timed_entry = False  # Entering waits for no server, only for slow imports.
+
     def __init__(self, dialect: Dialect, settings: Settings, window: int | None, price: Price | None) -> None:
         self.name = dialect.name
         self.dialect = dialect

@@ -38,6 +38,7 @@ class LocalModel(Provider):
     """
 
     slots = Slots(1)  # One for all local models, since they share the processor.
+    timed_entry = False
     max_tokens: int
 
     def __init__(
