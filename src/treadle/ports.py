@@ -43,8 +43,8 @@ class Model(Protocol):
 class Provider:
     """A model, with what the engine can use beyond its replies.
 
-    Every run enters its models with `async with`, many at a time and from any event loop. `seconds` bounds
-    entering and leaving, unless `timed_entry` is false, as for a model that has weights to load.
+    A run enters it with `async with` before its first attempt, many at a time and from any event loop.
+    With `timed_entry` false, as for weights to load, that is at the start and takes no part of `seconds`.
     """
 
     name: str = "model"

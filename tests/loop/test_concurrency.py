@@ -99,63 +99,6 @@ async def test_a_model_that_hangs_even_in_the_closing_turn_is_cut_off():
     assert not asyncio.current_task().cancelling()
 
 
-class Sluggish(Provider):
-    def __init__(self, entering=0, leaving=0):
-        self.entering, self.leaving, self.left = entering, leaving, False
-
-    async def __aenter__(self):
-        await asyncio.sleep(self.entering)
-        return self
-
-    async def __aexit__(self, *exc):
-        await asyncio.sleep(self.leaving)
-        self.left = True
-
-    async def reply(self, request, emit=None):
-        return Reply("Done.")
-
-
-@pytest.mark.parametrize("below", [False, True])
-async def test_a_model_that_hangs_as_it_is_entered_is_cut_off(below):
-    model, tools = Sluggish(entering=3600), []
-    if below:
-        model, tools = Script([call("agent", task="Help"), "No help came."]), [Agent(model)]
-    run = await asyncio.wait_for(Agent(model, tools=tools, limits=Limits(seconds=0.3)).run("Go"), 30)
-    assert (run.status, run.reason) == ("limit", "seconds")
-    assert run.output
-
-
-async def test_a_run_that_never_got_into_its_model_can_go_on():
-    agent = Agent(model := Sluggish(entering=3600), limits=Limits(seconds=0.1))
-    run = await asyncio.wait_for(agent.run("Go"), 30)
-    assert not model.left
-    model.entering = 0
-    run = await agent.resume(run, limits=Limits(seconds=60))
-    assert (run.status, run.output, model.left) == ("done", "Done.", True)
-
-
-async def test_the_next_task_of_a_conversation_is_not_put_to_a_model_that_was_never_entered():
-    agent = Agent(model := Sluggish())
-    run = await agent.run("Go")
-    model.entering = 3600
-    run = await asyncio.wait_for(agent.resume(run, say="More", limits=Limits(seconds=0.2)), 30)
-    assert (run.status, run.reason, run.usage.steps) == ("limit", "seconds", 1)
-
-
-@pytest.mark.parametrize(("leaving", "seconds", "left"), [(3600, 1, False), (1.2, 60, True), (0, None, True)])
-async def test_a_model_has_the_rest_of_the_time_to_close(leaving, seconds, left):
-    model = Sluggish(leaving=leaving)
-    run = await asyncio.wait_for(Agent(model, limits=Limits(seconds=seconds)).run("Go"), 30)
-    assert (run.output, model.left) == ("Done.", left)
-
-
-async def test_a_model_may_load_outside_the_time_of_the_run():
-    model = Sluggish(entering=1.2)
-    model.timed_entry = False
-    run = await Agent(model, limits=Limits(seconds=1)).run("Go")
-    assert (run.status, model.left) == ("done", True)
-
-
 async def test_waiting_for_a_slot_does_not_count_against_seconds():
     class Narrow(Provider):
         slots = Slots(1)

@@ -37,6 +37,8 @@ async def consult(lane: Lane, request: Request) -> Reply:
         if ready[model]:
             await asyncio.sleep(ready[model] - time.monotonic())
         try:
+            if id(model) not in lane.shared.entered:  # Here, so that it fails or hangs as an attempt does.
+                await lane.shared.enter(model)
             return await (_queued if model.slots else _attempt)(lane, model, asked)
         except ModelError as error:
             failures.setdefault(model, []).append(error)

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import math
 import re
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
-from functools import partial
+from contextlib import closing
 from typing import Any
 
 from msgspec.structs import replace
 
+from treadle.core.errors import LimitReached
 from treadle.core.events import Path
 from treadle.core.messages import Reply, Request, ToolSpec
 from treadle.engine.blueprint import Blueprint
 from treadle.engine.ceilings import Account, Budget, Meter
 from treadle.engine.clock import Deadline
 from treadle.engine.context import Proceed
-from treadle.engine.log import E, Log
-from treadle.ports import Provider, Tool
-from treadle.runtime.threads import CANCEL_SECONDS
+from treadle.engine.log import E
+from treadle.engine.shared import Shared
+from treadle.ports import Tool
 
 CLOSING_SHARE, CLOSING_SECONDS = 0.15, 30.0
 """The time that is kept back for a closing turn: this share of the limit, up to so many seconds."""
-
-
-@dataclasses.dataclass
-class Shared:
-    """What the lanes of one run have in common while a process drives it."""
-
-    log: Log
-    deps: Any
-    stack: AsyncExitStack = dataclasses.field(default_factory=AsyncExitStack)
-    exclusive: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
-    entered: set[int] = dataclasses.field(default_factory=set)
 
 
 class Lane:
@@ -59,20 +47,24 @@ class Lane:
     def record(self, event: E) -> E:
         return self.log.record(event, self.path)
 
-    async def open(self) -> None:
-        """Enter the models and toolsets, which stay open until the run ends."""
+    async def open(self, until: float) -> bool:
+        """Load the models that need it, and open the toolsets. Returns whether that was done in time."""
         shared = self.shared
         for model in self.blueprint.models:
-            if id(model) not in shared.entered:
-                await self._enter(model)
-                shared.entered.add(id(model))
-        for toolset in self.blueprint.toolsets:
-            for tool in await shared.stack.enter_async_context(toolset):
-                self._add(tool, toolset.name)
+            if not model.timed_entry and id(model) not in shared.entered:
+                await shared.enter(model)
+        try:
+            for toolset in self.blueprint.toolsets:
+                with closing(Deadline(self.clock).at(until)) as deadline, deadline:
+                    for tool in await shared.stack.enter_async_context(toolset):
+                        self._add(tool, toolset.name)
+        except LimitReached:  # The loop's own deadline will close the run.
+            return False
         self.specs = [
             tool.spec if tool.name == name else replace(tool.spec, name=name)
             for name, tool in self.tools.items()
         ]
+        return True
 
     def bind(self, budget: Budget | None, start: float) -> None:
         """Put the limits of the state in force, within those of the parent. Time counts from `start`."""
@@ -118,20 +110,6 @@ class Lane:
             "none" if self.state.limited else "auto",
             output_schema=schema if schema and schema.get("type") == "object" else None,
         )
-
-    async def _enter(self, model: Provider) -> None:
-        if model.timed_entry:
-            await model.__aenter__()
-            self.shared.stack.push_async_exit(partial(self._leave, model))
-        else:
-            with self.clock.queued():
-                await self.shared.stack.enter_async_context(model)
-
-    async def _leave(self, model: Provider, *exc: object) -> None:
-        left = max(self.hard - self.clock.now(), CANCEL_SECONDS)
-        with suppress(TimeoutError):  # The run has ended, and its caller must get it.
-            async with asyncio.timeout(left if left < math.inf else None):
-                await model.__aexit__(*exc)
 
     def _add(self, tool: Tool, owner: str) -> None:
         name, number = tool.name, 1

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.core.errors import ConfigError, JournalError, LimitReached, RunBusy, RunFailed, TreadleError
+from treadle.core.errors import ConfigError, JournalError, RunBusy, RunFailed, TreadleError
 from treadle.core.events import Ended, Resumed, Started, Stored
 from treadle.core.openings import Opening
 from treadle.core.run import Run
@@ -18,10 +18,10 @@ from treadle.core.text import clean
 from treadle.engine.act import require
 from treadle.engine.blueprint import Blueprint
 from treadle.engine.ceilings import Budget
-from treadle.engine.clock import Deadline
-from treadle.engine.lane import Lane, Shared
+from treadle.engine.lane import Lane
 from treadle.engine.log import Listener, Log
 from treadle.engine.loop import drive
+from treadle.engine.shared import Shared
 from treadle.ports import Store
 from treadle.runtime.keys import redact
 
@@ -118,12 +118,8 @@ class Runner:
         seconds, usd = events[0].limits["seconds"], events[0].limits["usd"]
         self.blueprint.require_prices(usd, self.budget)
         start = lane.clock.now() if isinstance(events[0], Resumed) and events[0].afresh else lane.state.since
-        # If opening takes all the time, the loop's own deadline closes the run.
-        deadline = Deadline(lane.clock).at(math.inf if seconds is None else start + seconds)
-        with suppress(LimitReached), closing(deadline), deadline:
-            await lane.open()
-            if not self.opening.say:
-                _require_tools(self.id, lane.state, lane.tools)
+        if await lane.open(math.inf if seconds is None else start + seconds) and not self.opening.say:
+            _require_tools(self.id, lane.state, lane.tools)
         if self.seed:
             self._occupy(self.seed[0])
         for event in events:

@@ -89,7 +89,7 @@ async def _work(lane: Lane, task: User, timeout: float | None) -> None:
     lane.record(Resumed(limits) if lane.state.events else Started(task, lane.blueprint.name, limits))
     lane.bind(own.budget, lane.state.since)
     try:
-        await lane.open()
+        await lane.open(lane.due)
         await drive(lane)
     except ModelError as error:
         if error.retryable or error.kind == "auth":  # An outage is no answer: the whole run can resume later.
