@@ -70,8 +70,10 @@ async def streamed(stream):
         return [event async for event in stream]
 
 
-@pytest.mark.parametrize("fatal_count", [3, 8])
-async def test_a_killed_team_repeats_nothing_and_stays_under_its_ceiling(fatal_count, tmp_path):
+@pytest.mark.parametrize(("fatal_count", "least_going_on"), [(3, 8), (8, 1)])
+async def test_a_killed_team_repeats_nothing_and_stays_under_its_ceiling(
+    fatal_count, least_going_on, tmp_path
+):
     def turn(body):
         task, done = task_of(body), len(results_of(body))
         if body.get("tool_choice") == "none" or (task == "Quick" and done):
@@ -89,6 +91,7 @@ async def test_a_killed_team_repeats_nothing_and_stays_under_its_ceiling(fatal_c
         agent = crews.counters(tmp_path, server.url)
         before, asked = await agent.journal.get("r"), len(provider.answered)
         assert [event.text for event in of_type(before, "ended")] == ["Quick got to 1."]
+        marked = len(crews.marks(tmp_path))
         await streamed(stream := agent.stream_resume("r"))
 
     run = stream.run
@@ -97,7 +100,9 @@ async def test_a_killed_team_repeats_nothing_and_stays_under_its_ceiling(fatal_c
     assert 0.15 < provider.usd <= run.usage.usd <= 0.25
     assert "Quick" not in map(task_of, provider.answered[asked:])
     assert set(Counter(crews.marks(tmp_path)).values()) == {1}
-    assert f"Endless0 {fatal_count}" in crews.marks(tmp_path)
+    # After a late kill the money does not reach for all eight, and which go without is a race.
+    went_on = {mark.split()[0] for mark in crews.marks(tmp_path)[marked:]}
+    assert len(went_on & {f"Endless{number}" for number in range(8)}) >= least_going_on
     assert render(replay(agent, run).messages) == render(run.messages)
 
 
