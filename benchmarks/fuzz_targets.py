@@ -16,13 +16,13 @@ from tests.providers.protocols import PROTOCOLS
 from tests.providers.server import Answer, Server
 from tests.serve.desk import Desk
 from treadle import ConfigError, Journal, ModelError, Reply, load_model
-from treadle.core import jsontext
 from treadle.core.errors import JournalError
-from treadle.core.output import Output
-from treadle.core.plain import as_json
 from treadle.journals import export
+from treadle.observe.plain import as_json
 from treadle.observe.report import render
 from treadle.serve import create_app
+from treadle.validation import jsontext
+from treadle.validation.output import Output
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests/samples"
 

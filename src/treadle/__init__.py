@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     )
     from treadle.core.events import Event
     from treadle.core.messages import Assistant, File, Image, Reply, Request, ToolCall, ToolResult, User
-    from treadle.core.price import Price
     from treadle.core.run import Run, RunFailed
     from treadle.core.usage import Usage
     from treadle.handle import Handle
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from treadle.memory import Memory
     from treadle.minimal import run_agent
     from treadle.ports import Context, Hook, Limits, Model, Provider, Say, Stop, Tool
+    from treadle.ports.price import Price
     from treadle.providers import load_model
     from treadle.stream import Stream
     from treadle.tools.function import tool
@@ -43,7 +43,6 @@ _MODULES = {
     "ToolError TreadleError",
     "core.events": "Event",
     "core.messages": "Assistant File Image Reply Request ToolCall ToolResult User",
-    "core.price": "Price",
     "core.run": "Run RunFailed",
     "core.usage": "Usage",
     "handle": "Handle",
@@ -51,6 +50,7 @@ _MODULES = {
     "memory": "Memory",
     "minimal": "run_agent",
     "ports": "Context Hook Limits Model Provider Say Stop Tool",
+    "ports.price": "Price",
     "providers": "load_model",
     "stream": "Stream",
     "tools.function": "tool",

@@ -20,7 +20,6 @@ from treadle.core.errors import ConfigError, RunBusy, RunNotFound, require_funct
 from treadle.core.events import Said, Started, Stored
 from treadle.core.inputs import RunInput, through_step
 from treadle.core.messages import MAX_NESTING, Message, storable
-from treadle.core.output import Output
 from treadle.core.run import Run
 from treadle.core.state import Tree
 from treadle.core.text import clean
@@ -39,6 +38,7 @@ from treadle.runtime.keys import redact
 from treadle.runtime.threads import call, run_sync
 from treadle.stream import Stream
 from treadle.tools.function import Options, tool
+from treadle.validation.output import Output
 
 if TYPE_CHECKING:
     from treadle.journals import Journal

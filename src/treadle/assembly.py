@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from treadle.core.errors import ConfigError, require_function
 from treadle.core.messages import Reply, Request
-from treadle.core.output import Output
 from treadle.guards import Compaction, Guardrail, LimitNotice, Stuck, Verify, reader
 from treadle.ports import AgentSpec, AgentTool, Emit, Hook, Limits, Model, Provider, Tool, Toolset
 from treadle.tools.function import flatten
+from treadle.validation.output import Output
 
 H = TypeVar("H", bound=Hook)
 

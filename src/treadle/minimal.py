@@ -10,7 +10,6 @@ from treadle.core.errors import ConfigError
 from treadle.core.events import Started
 from treadle.core.inputs import RunInput
 from treadle.core.messages import Reply, Request, ToolCall, ToolResult, User
-from treadle.core.output import Output
 from treadle.core.run import RunFailed
 from treadle.engine.inbox import Inbox
 from treadle.engine.runner import Runner
@@ -18,6 +17,7 @@ from treadle.ports import AgentSpec, Emit, Provider, Tool
 from treadle.ports.limits import Limits
 from treadle.runtime.threads import call, run_sync
 from treadle.tools.function import tool
+from treadle.validation.output import Output
 
 History = list[dict[str, Any]]
 

@@ -6,12 +6,12 @@ import asyncio
 from collections import deque
 from typing import Any, Generic, Self, TypeVar
 
-from treadle.core import jsontext
 from treadle.core.errors import ConfigError
 from treadle.core.events import AttemptFailed, Ended, Event, Limited, Replied, Requested, TextDelta
 from treadle.core.run import Run, RunFailed
 from treadle.engine.runner import Runner
 from treadle.history import Task, as_user
+from treadle.validation import jsontext
 
 T = TypeVar("T")
 

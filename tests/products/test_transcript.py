@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.loop.kit import calc, endless
 from treadle import Agent, File, Image, Limits, ModelError, Reply
-from treadle.core.jsontext import partial
 from treadle.testing import Script, call
+from treadle.validation.jsontext import partial
 
 
 def lines(run):

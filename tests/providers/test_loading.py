@@ -8,8 +8,8 @@ import pytest
 from tests.providers.protocols import ANTHROPIC, CHAT, GEMINI, KEY, RESPONSES
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.messages import Request, User
-from treadle.core.price import Price
 from treadle.core.usage import Usage
+from treadle.ports.price import Price
 from treadle.providers import default_model, load_model
 from treadle.providers.services import SERVICES
 

@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from tests.serve.desk import by_header, deps
 from tests.serve.kit import Client, serving, stored
 from treadle import ConfigError, Limits
-from treadle.core.plain import as_json
+from treadle.observe.plain import as_json
 from treadle.serve import create_app, runs, sse
 
 

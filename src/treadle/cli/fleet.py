@@ -20,7 +20,7 @@ from treadle.cli.loading import load_agent, load_object
 from treadle.cli.options import NO_LIMITS, Json, LimitFlags, journal_flags
 from treadle.cli.outcome import INTERRUPTED, conclude
 from treadle.core.errors import ConfigError
-from treadle.core.plain import as_json
+from treadle.observe.plain import as_json
 from treadle.runtime.keys import redact
 
 if TYPE_CHECKING:

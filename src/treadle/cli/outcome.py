@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import treadle
 from treadle.cli import pending, screen
-from treadle.core.plain import as_json
+from treadle.observe.plain import as_json
 
 if TYPE_CHECKING:
     from treadle.cli.undo.changes import Changes

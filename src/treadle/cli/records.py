@@ -22,7 +22,7 @@ from treadle.cli.config import NO_CONFIG, stored_config
 from treadle.cli.meta import Meta, to_find
 from treadle.cli.options import JournalPath, Json, RunId, find_run, journal_flags, open_journal
 from treadle.core.errors import ConfigError
-from treadle.core.plain import as_json, summary_as_json
+from treadle.observe.plain import as_json, summary_as_json
 
 if TYPE_CHECKING:
     from treadle.journals import RunSummary

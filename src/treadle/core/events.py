@@ -1,7 +1,7 @@
 """What can happen in a run. The log of these events is the run; all else is derived from it.
 
 This is also the stored format. A field may be added with a default; any other change needs a new
-`FORMAT` and a step in `formats.upgrade`.
+`FORMAT` and a step in `journals/formats.py`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from msgspec.structs import force_setattr
 
 from treadle.core.messages import Message, Outcome, Reply, ToolCall, ToolResult, ToolSpec, User
 from treadle.core.usage import Usage
+
+FORMAT = 2
 
 Path = tuple[str, ...]
 Numbers = dict[str, int | float | None]

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from treadle.core import wording
 from treadle.core.errors import ConfigError
 from treadle.core.events import (
+    FORMAT,
     AttemptFailed,
     CallEnded,
     Decided,
@@ -26,7 +27,6 @@ from treadle.core.events import (
     StoredBudget,
     encode,
 )
-from treadle.core.formats import FORMAT
 from treadle.core.messages import User
 from treadle.core.state import BLOCKED, USER, Tree
 from treadle.core.text import clip

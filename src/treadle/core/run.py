@@ -7,13 +7,12 @@ import importlib
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from treadle.core import wording
 from treadle.core.errors import NoOutput, TreadleError
 from treadle.core.events import Path, PlanItem, Said, Status, Stored
 from treadle.core.messages import Message, ToolCall
-from treadle.core.output import Output
 from treadle.core.state import State, Tree
 from treadle.core.text import clip
 from treadle.core.transcript import transcript
@@ -22,10 +21,14 @@ from treadle.core.usage import Usage
 T = TypeVar("T")
 
 
+class OutputType(Protocol):
+    def load(self, text: str) -> Any: ...
+
+
 class Run(Generic[T]):
     """What happened in a run. Everything here is derived from `events`."""
 
-    def __init__(self, id: str, events: Iterable[Stored] | Tree, output: Output[T] | None = None) -> None:
+    def __init__(self, id: str, events: Iterable[Stored] | Tree, output: OutputType | None = None) -> None:
         self.id = id
         self._folded = events if isinstance(events, Tree) else Tree(events)
         self._events = self._folded.events
@@ -102,8 +105,8 @@ class Run(Generic[T]):
         if not ended or not ended.output:
             raise NoOutput(f"Run {self.id} has no output. {self._headline()} Read run.text, or resume it.")
         if ended.output == "text":
-            return ended.text  # type: ignore[return-value]
-        return self._output.load(ended.text) if self._output else json.loads(ended.text)
+            return cast(T, ended.text)
+        return cast(T, self._output.load(ended.text) if self._output else json.loads(ended.text))
 
     @property
     def text(self) -> str:
@@ -176,7 +179,7 @@ class Run(Generic[T]):
 class AgentRun(Run[T]):
     """One agent's part in a run that is going on. `events` are its own, and `usage` has its sub-agents'."""
 
-    def __init__(self, id: str, tree: Tree, path: Path, output: Output[T] | None = None) -> None:
+    def __init__(self, id: str, tree: Tree, path: Path, output: OutputType | None = None) -> None:
         super().__init__(id, tree, output)
         self._path = path
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from treadle.core.errors import LimitReached, ModelError
 from treadle.core.messages import Message, Request, ToolSpec, User
-from treadle.core.price import Price
 from treadle.core.short_view import short_view
 from treadle.core.state import State
 from treadle.core.usage import Usage
 from treadle.ports import Ledger, Provider, Reservation
 from treadle.ports.ledger import worst_case
+from treadle.ports.price import Price
 
 # Tokens of output: what most replies fit in, what a closing turn needs, and what is worth any input at all.
 AMPLE, BRIEF, FEWEST = 1_024, 256, 32

@@ -9,8 +9,8 @@ from treadle.core.events import Decided, Stored
 from treadle.core.state import State
 from treadle.engine.act import require_tool
 from treadle.ports import AgentTool, Tool
-from treadle.ports.arguments import checked_against
 from treadle.runtime.keys import redact
+from treadle.validation.arguments import checked_against
 
 
 def require_tools(id: str, state: State, tools: Mapping[str, Tool]) -> None:

@@ -7,8 +7,7 @@ import math
 from typing import Any
 
 from treadle.core.errors import ModelError
-from treadle.core.events import Ended, Resumed, Started
-from treadle.core.formats import FORMAT
+from treadle.core.events import FORMAT, Ended, Resumed, Started
 from treadle.core.messages import User
 from treadle.core.run import AgentRun, Run
 from treadle.engine.filters import record_opening

@@ -7,8 +7,8 @@ from operator import attrgetter
 import msgspec
 
 from treadle.core.errors import JournalError
-from treadle.core.events import Stored, encode
-from treadle.core.formats import FORMAT, upgrade
+from treadle.core.events import FORMAT, Stored, encode
+from treadle.journals.formats import upgrade
 from treadle.ports.journal import RunStatus
 
 ROW_BYTES = 2**18

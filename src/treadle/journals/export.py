@@ -14,9 +14,9 @@ from typing import IO, Any, Literal, TextIO
 import msgspec
 
 from treadle.core.errors import JournalError, NoOutput
-from treadle.core.events import Started, Stored, decode, encode
-from treadle.core.formats import FORMAT, upgrade
+from treadle.core.events import FORMAT, Started, Stored, decode, encode
 from treadle.core.run import Run
+from treadle.journals.formats import upgrade
 
 __all__ = ["read", "save", "write"]
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import User
-from treadle.core.output import Output
 from treadle.core.run import Run
 from treadle.core.state import State
 from treadle.ports.context import Context
@@ -19,6 +18,7 @@ from treadle.ports.limits import Limits
 from treadle.ports.model import Provider
 from treadle.ports.tool import Tool, Toolset
 from treadle.runtime import threads
+from treadle.validation.output import Output
 
 Instructions = str | Callable[[Context], str | Awaitable[str]]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from treadle.core.events import StoredBudget
-from treadle.core.price import Price
 from treadle.core.usage import Usage
+from treadle.ports.price import Price
 
 
 def worst_case(price: Price | None, input_tokens: int, output_tokens: int) -> Usage:

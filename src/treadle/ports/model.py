@@ -9,7 +9,7 @@ import msgspec
 
 from treadle.core.events import Delta
 from treadle.core.messages import Reply, Request
-from treadle.core.price import Price
+from treadle.ports.price import Price
 from treadle.runtime.slots import Slots
 
 Emit = Callable[[Delta], None]

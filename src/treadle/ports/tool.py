@@ -14,9 +14,9 @@ from treadle.core.errors import ConfigError, require_function
 from treadle.core.events import ApprovalRequested, CallDeferred
 from treadle.core.messages import ToolCall, ToolResult, ToolSpec
 from treadle.core.text import clean
-from treadle.ports.arguments import checked_against
 from treadle.ports.invoke import invoke
 from treadle.runtime import threads
+from treadle.validation.arguments import checked_against
 
 
 class Paused(BaseException):

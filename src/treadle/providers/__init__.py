@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.errors import ConfigError
-from treadle.core.price import Price
 from treadle.ports import Provider
+from treadle.ports.price import Price
 from treadle.providers.prices import as_price
 from treadle.providers.services import SERVICES
 from treadle.runtime.slots import Slots

@@ -14,11 +14,11 @@ from msgspec.structs import force_setattr, replace
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Reply, Request
-from treadle.core.price import Price
 from treadle.core.regex import regex
 from treadle.core.text import clean, clip
 from treadle.core.usage import Usage
 from treadle.ports import Emit, Provider
+from treadle.ports.price import Price
 from treadle.providers.adjustments import adjustment, without
 from treadle.providers.attachments import pdf_tokens
 from treadle.providers.dialect import Dialect, encode

@@ -15,8 +15,8 @@ from yarl import URL
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Reply
-from treadle.core.price import Price
 from treadle.ports import Emit
+from treadle.ports.price import Price
 from treadle.providers import endpoint, prices
 from treadle.providers.chat import Chat
 from treadle.providers.failures import failure

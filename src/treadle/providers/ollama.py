@@ -12,8 +12,8 @@ from yarl import URL
 
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.messages import Reply
-from treadle.core.price import Price
 from treadle.ports import Emit
+from treadle.ports.price import Price
 from treadle.providers import windows
 from treadle.providers.chat import Chat, ChatReader
 from treadle.providers.dialect import encode

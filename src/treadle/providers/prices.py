@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
-from treadle.core.price import Price
+from treadle.ports.price import Price
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot

@@ -13,8 +13,8 @@ from yarl import URL
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Reply
-from treadle.core.price import Price
 from treadle.ports import Emit
+from treadle.ports.price import Price
 from treadle.providers import profiles, windows
 from treadle.providers.hosted import PLAIN_SILENCE
 from treadle.providers.http import HttpModel

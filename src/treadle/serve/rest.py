@@ -9,7 +9,7 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from treadle.core.events import Delta, Status
-from treadle.core.plain import as_json, summary_as_json
+from treadle.observe.plain import as_json, summary_as_json
 from treadle.ports.limits import DEFAULTS
 from treadle.serve.errors import Refused
 from treadle.serve.runs import Runs, UserRuns

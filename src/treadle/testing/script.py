@@ -11,10 +11,10 @@ from typing import Any
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.events import TextDelta
 from treadle.core.messages import Reply, Request, ToolCall
-from treadle.core.price import Price
 from treadle.core.usage import Usage
 from treadle.core.view import weight
 from treadle.ports import Emit, Provider
+from treadle.ports.price import Price
 from treadle.providers.prices import as_price
 
 

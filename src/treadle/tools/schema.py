@@ -19,10 +19,10 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from treadle.core.errors import ConfigError
-from treadle.core.unions import Unions
-from treadle.core.validation import adapter_for, json_schema, problems
 from treadle.ports import Context
 from treadle.tools.docstrings import describe
+from treadle.validation.adapters import adapter_for, json_schema, problems
+from treadle.validation.unions import Unions
 
 _LEFT_OUT = object()  # The default of a TypedDict's optional key, which the function does not get.
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.events import TextDelta
 from treadle.core.messages import Reply, Request, User
-from treadle.core.price import Price
 from treadle.core.text import byte_length
 from treadle.ports import Emit, Provider
+from treadle.ports.price import Price
 from treadle.providers.attachments import documents_as_text
 from treadle.providers.local import grammar, prompt, runner
 from treadle.runtime.slots import Slots

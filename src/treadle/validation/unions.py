@@ -13,7 +13,7 @@ import pydantic
 from pydantic_core import SchemaValidator, core_schema
 
 from treadle.core.text import clip
-from treadle.core.validation import Location, located, problems
+from treadle.validation.adapters import Location, located, problems
 
 Node = dict[str, Any]
 """A part of pydantic's core schema."""

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 import pydantic
 
-from treadle.core import jsontext
 from treadle.core.errors import ConfigError
-from treadle.core.unions import Unions
-from treadle.core.validation import adapter_for, json_schema, problems
+from treadle.validation import jsontext
+from treadle.validation.adapters import adapter_for, json_schema, problems
+from treadle.validation.unions import Unions
 
 T = TypeVar("T")
 

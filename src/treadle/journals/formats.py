@@ -1,4 +1,4 @@
-"""The version of the stored events, and how those of an earlier version are read."""
+"""How the events of an earlier format are read."""
 
 import re
 from typing import Any, get_args
@@ -7,8 +7,6 @@ from msgspec.structs import replace
 
 from treadle.core.events import CallEnded, Compacted, Noted, Stored
 from treadle.core.messages import Cause, ToolResult
-
-FORMAT = 2
 
 
 def upgrade(event: Stored) -> Stored:
