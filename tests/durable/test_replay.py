@@ -33,6 +33,7 @@ from treadle import (
 from treadle.guards import Compaction
 from treadle.journals import export
 from treadle.testing import ReplayMismatch, Script, call, replay
+from treadle.tools import searchable
 
 GPT_4O = Price(2.5, 10)
 ADDING = [call("lookup", name="Paris"), call("lookup", name="London")], call("calc", a=11, b=9), echo
@@ -304,6 +305,58 @@ async def test_recorded_tools_need_no_mcp_server(planned, same):
     same(agent, run, ["real"])
 
 
+class Shelf:
+    """A toolset of these tools."""
+
+    name = "shelf"
+
+    def __init__(self, *tools):
+        self.tools = tools
+
+    async def __aenter__(self):
+        return self.tools
+
+    async def __aexit__(self, *exc):
+        pass
+
+
+def named(name, **options):
+    return tool(lambda: name, name=name, description=f"Gives {name}.", **options)
+
+
+def after_a_step(context):
+    return len(context.messages) > 1
+
+
+@pytest.mark.parametrize("enabled", [True, after_a_step])
+@pytest.mark.parametrize("searched", [False, True])
+async def test_a_toolsets_tools_keep_their_place_and_the_agents_own_are_compared_in_order(
+    same, enabled, searched
+):
+    def build(*own):
+        shelf = Shelf(named("pears", enabled=enabled), named("apples"))
+        search = [call("find_tools", query="pears apples")] * searched
+        return Agent(
+            Script([*search, call("apples"), call("pears"), "Done."]),
+            tools=[searchable(shelf) if searched else shelf, named("late", enabled=enabled), *own],
+            handoffs=[Agent(relay(), name="clerk")],
+        )
+
+    run = await build(lookup, calc).run("Go.")
+    assert run.messages[-2].text == "pears"
+    same(build(lookup, calc), run)
+    for kind in ("recorded", "real"):
+        assert complaint(build(calc, lookup), run, tools=kind).startswith("Step 1 differs")
+
+
+async def test_a_tool_that_both_agents_of_a_hand_off_have_keeps_its_place_beside_a_toolset(same):
+    clerk = Agent(Script(["Done."]), name="clerk", tools=[calc, lookup, Shelf(named("apples"))])
+    agent = Agent(Script([call("transfer_to_clerk")]), tools=[lookup], handoffs=[clerk])
+    run = await agent.run("Go.")
+    assert run.output == "Done."
+    same(agent, run)
+
+
 async def test_deps_reach_instructions_and_real_tools(same):
     def who(context: Context) -> str:
         return context.deps
@@ -342,6 +395,7 @@ async def test_the_first_request_that_differs_is_shown_as_a_diff():
     [
         ({"instructions": "Be brief."}, ["Step 1 differs", "+instructions: Be brief."]),
         ({"tools": [lookup]}, ["Step 1 differs", "-tool calc: The sum of two numbers."]),
+        ({"tools": [calc, lookup]}, ["Step 1 differs", "-tool lookup", "+tool lookup"]),
         ({"output_type": Total}, ["Step 1 differs", "+instructions: Give your final answer as JSON"]),
         ({"limits": Limits(steps=2)}, ["The closing turn differs", "+user: You must stop now"]),
         ({"hooks": [Tally()]}, ["Step 1 differs", "+user: 0 calls so far."]),

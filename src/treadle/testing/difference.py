@@ -47,7 +47,7 @@ def ending(request: Request) -> str:
 
 
 def _essence(request: Request) -> tuple[object, ...]:
-    tools = sorted((spec.name, spec.description, _schema(spec.parameters)) for spec in request.tools)
+    tools = [(spec.name, spec.description, _schema(spec.parameters)) for spec in request.tools]
     return request.purpose, request.instructions, tools, list(request.messages)
 
 

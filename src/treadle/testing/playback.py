@@ -257,6 +257,7 @@ class _Replies(Hook):
             if context.closing and turn is None and self._segment.endings[context.path].status == "limit":
                 raise LimitReached("usd")  # There was no closing turn to be had.
             self._player.mismatch(f"{_where(context)} is not in the recording. It ends:\n{ending(request)}")
+        request = _stand_ins_in_order(request, turn, context)
         if diff := difference(turn, request, context.view, self._segment.version_1):
             self._player.mismatch(f"{_where(context)} differs:\n{diff}", turn.event.seq)
         turns.popleft()
@@ -354,6 +355,22 @@ class _Results(Hook):
 
 def _absent() -> NoReturn:
     raise ToolError("No server is started in a replay with recorded tools.")
+
+
+def _stand_ins_in_order(request: Request, turn: Exchange, context: Context) -> Request:
+    """Put the stand-ins for a toolset's tools where the recorded request had them."""
+    placed = {name for name, tool in context.tools.items() if tool.function is _absent and tool.offered}
+    if not placed:
+        return request
+    # A stand-in has `enabled`, which makes the engine move the tools that it has offered before to the front.
+    placed.update(context.fold(_State).sent.ranks)
+    today, recorded = {spec.name: spec for spec in request.tools}, [spec.name for spec in turn.tools]
+    placed.intersection_update(today, recorded)
+    tools = [spec for spec in request.tools if spec.name not in placed]
+    for position, name in enumerate(recorded):
+        if name in placed:
+            tools.insert(position, today[name])
+    return request.replace(tools=tools)
 
 
 class _State(State):
