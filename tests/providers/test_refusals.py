@@ -399,6 +399,17 @@ async def test_without_pillow_a_note_takes_the_place_of_an_image_that_is_too_lar
     assert ("`images` extra" in server.requests[-1].data.decode()) == (size == (1400, 1400))
 
 
+async def test_without_pillow_a_refused_image_is_not_said_to_be_scaled_down(server, monkeypatch):
+    task = ["Look", picture(size=(4000, 4))]
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    too_wide = refusal("At least one of the image dimensions exceed max allowed size: 2000 pixels")
+    server.script(too_wide, ANTHROPIC.reply("ok"))
+    run = await Agent(ANTHROPIC.load(server)).run(task)
+    [failed] = [event for event in run.events if event.type == "attempt_failed"]
+    assert "scaled down" not in failed.error and "A note takes the place" in failed.error
+    assert [len(attached(seen.body)) for seen in server.requests] == [1, 0]
+
+
 async def test_a_lower_bound_on_pixels_is_learnt(server):
     message = (
         "At least one of the image dimensions exceed max allowed size for many-image requests: 2000 pixels"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from treadle.core.messages import Request
 from treadle.core.regex import regex
+from treadle.providers.attachments import has_pillow
 from treadle.providers.profiles import EFFORTS, SAMPLING, Profile
 from treadle.providers.reader import Json
 
@@ -234,7 +235,8 @@ def _media(refusal: _Refusal) -> Adjustment | None:
     if _NO_IMAGES.search(refusal.text):
         return Adjustment({"image_types": ()}, "A note takes the place of each image.")
     side = re.search(r"dimensions? exceeds?\D*(\d{3,5}) ?(pixels|px)", refusal.text)
-    if side and int(side[1]) < (refusal.profile.image_side or 1 << 30):
+    # Without Pillow nothing can be scaled, so the image is left out like any other refused part.
+    if side and has_pillow() and int(side[1]) < (refusal.profile.image_side or 1 << 30):
         return Adjustment({"image_side": int(side[1])}, f"Images are scaled down to {side[1]} pixels.")
     return None
 

@@ -95,7 +95,7 @@ def is_damaged(part: Image | File) -> bool:
     """Whether it cannot be opened here either."""
     if isinstance(part, File):
         return not page_count(part)
-    if part.url or not _has_pillow():
+    if part.url or not has_pillow():
         return False
     import PIL.Image
 
@@ -156,11 +156,11 @@ def _image(image: Image, profile: Profile) -> tuple[Image, str]:
         smaller, scaled = _scaled(image.data, min(side, SCALED_SIDE), profile.image_bytes)
         note = "(An image was scaled down from {}x{} to {}x{} pixels.)".format(*size, *scaled)
         return smaller, note if scaled != size else ""
-    why = "could not be made smaller" if _has_pillow() else "scaling it down needs treadle's `images` extra"
+    why = "could not be made smaller" if has_pillow() else "scaling it down needs treadle's `images` extra"
     raise ValueError(f"it is too large for this model ({len(image.data):,} bytes), and {why}")
 
 
-def _has_pillow() -> bool:
+def has_pillow() -> bool:
     """It is an extra, since it is nearly half as large as all the rest of an install."""
     return find_spec("PIL") is not None
 
@@ -168,7 +168,7 @@ def _has_pillow() -> bool:
 def _header(data: bytes) -> tuple[str | None, tuple[int, int]]:
     """The type and size that the bytes show. A type that a tool or a file's name gives is often wrong."""
     kind = media_type(data)
-    if not _has_pillow():
+    if not has_pillow():
         return kind, (0, 0)
     import PIL.Image
 
