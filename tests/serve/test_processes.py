@@ -136,6 +136,25 @@ def test_stdio_ends_when_its_client_does(cli, how):  # noqa: F811
     assert cli.finish(process).stdout == ""
 
 
+CAPS = """
+from treadle import Budget, Journal
+
+journal = Journal("caps.db")
+
+def cap(user):
+    return Budget(tokens=1, journal=journal, key=user) if user == "ann" else None
+"""
+
+
+async def test_the_budget_flag_caps_the_users_that_it_gives_a_budget(launch):
+    launch.cli.write("caps.py", CAPS)
+    ann = await launch(*DESK, *USERS, "--budget", "caps:cap", "--journal", "caps.db", token="", user="ann")
+    capped = await ann.run("Hello.")
+    assert (capped["status"], capped["reason"]) == ("limit", "tokens")
+    async with Client(ann.url, "bob") as bob:
+        assert (await bob.run("Hello."))["status"] == "done"
+
+
 def test_wrong_flags_are_explained(cli):  # noqa: F811
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in cli("serve", *DESK, "--port", taken.getsockname()[1], code=2).stderr
