@@ -14,6 +14,8 @@ from tests.servers import free_port, require
 from treadle import Hook
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FILES = ("config.json", "tokenizer.json", "model.safetensors")
+"""Fetched by name, since a mirror of the hub may not list a repository."""
 KEY = "key-of-the-live-tests"
 WINDOW = 2048
 HERE = Path(__file__).parent
@@ -64,12 +66,13 @@ def weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "model.gguf"
 
     def weights():
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
         from tests.live.convert import convert
 
         if not path.exists():
-            convert(Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])), path)
+            files = [hf_hub_download(MODEL, name) for name in FILES]
+            convert(Path(files[0]).parent, path)
         return path
 
     yield weights
