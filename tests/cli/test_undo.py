@@ -147,8 +147,8 @@ class Folder:
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    (tmp_path / "top/work").mkdir(parents=True)
-    return Folder(tmp_path / "top/work")
+    (tmp_path / "top/project").mkdir(parents=True)
+    return Folder(tmp_path / "top/project")
 
 
 def test_a_file_that_was_ignored_or_large_is_never_taken_for_new(folder, monkeypatch):
@@ -193,7 +193,7 @@ def test_a_file_comes_back_in_place_of_empty_folders(folder):
 
 
 def test_the_rules_of_the_repository_above_apply_and_repositories_below_are_covered(folder):
-    folder.run("git init -q ..; printf '*.log\\n/work/out\\n/src\\n' >../.gitignore; git init -q inner")
+    folder.run("git init -q ..; printf '*.log\\n/project/out\\n/src\\n' >../.gitignore; git init -q inner")
     assert folder.changed("touch a.log out src inner/file") == ["inner/file", "src"]
     assert folder.changed("git init -q inner/deeper; touch inner/deeper/file") == ["inner/deeper/file"]
     assert folder.changed("rm -rf inner") == ["inner/deeper/file", "inner/file"]
