@@ -357,6 +357,28 @@ async def test_behind_a_gateway_that_passes_only_chat_completions(server, lists)
     assert model.context_window == 4096
 
 
+@pytest.mark.parametrize("barred", [Answer("Bad gateway", status=502), Answer(status=None)])
+async def test_behind_a_gateway_that_breaks_off_all_but_chat_completions(server, barred):
+    server.pages = {"/api/ps": barred}
+    server.script(lambda seen: CHAT.reply("Hi") if "/v1/" in seen.target else barred)
+    model = load_model("ollama:mine", base_url=server.url)
+    with pytest.warns(UserWarning, match="4,096"):
+        assert [(await model.reply(ASK)).text for _ in range(2)] == ["Hi", "Hi"]
+    assert [seen.target for seen in server.requests] == ["/v1/chat/completions"] * 2
+
+
+async def test_an_ollama_that_was_down_at_first_is_still_used_through_its_own_api(server):
+    down = Answer("Bad gateway", status=502)
+    server.pages = {"/api/ps": down}
+    server.script(down)
+    model = load_model("ollama:mine", base_url=server.url)
+    with pytest.raises(ModelError, match="502"):
+        await model.reply(ASK)
+    Ollama(server, hello)
+    await model.reply(ASK)
+    assert [seen.target for seen in server.requests] == ["/api/chat"]
+
+
 async def test_ollama_under_another_prefix_is_not_trusted_with_a_long_prompt(server):
     serve(server, {"/v1/models": LISTING, "/api/ps": {"models": []}})
     with pytest.warns(UserWarning, match="Write ollama:"):

@@ -85,11 +85,21 @@ class OllamaModel(SelfHostedModel):
             raise ConfigError(f"num_ctx is a number of tokens, 1 or more, not {asked!r}.")
         super().__init__(name, base_url, api_key, asked or window, price, given)
         self._native = True
+        self._reached: bool | None = None  # Whether Ollama's own API has ever answered. `None`: not known.
         self._num_ctx = self._given_window
+
+    async def _running(self) -> Served | None:
+        try:
+            served = await windows.ollama(self._page, self.dialect.model)
+        except ModelError:
+            self._reached = bool(self._reached)
+            raise
+        self._reached = True
+        return served
 
     async def _served(self) -> Served | None:
         model = self.dialect.model
-        if not (self._native and (served := await windows.ollama(self._page, model))):
+        if not (self._native and (served := await self._running())):
             self._fall_back()
             return None
         shown = await self._page("/api/show", {"model": model})
@@ -125,6 +135,14 @@ class OllamaModel(SelfHostedModel):
     ) -> Reply:
         if not self._ask_at:  # Nobody has entered the model.
             await self._ask_if_due()
+        if self._native and self._reached is False:
+            await self._ask(loaded=False)  # Ollama may have come up since.
+        if self._native and self._reached is False:
+            # Ollama is down, or a gateway breaks off all but Chat Completions. A reply shows which.
+            reply = await super().send(body, stream, reader, emit)
+            if not self._reached:
+                self._fall_back()
+            return reply
         if self._native:
             native = encode(native_request(decode(body), self._num_ctx))
             try:
