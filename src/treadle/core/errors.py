@@ -101,6 +101,10 @@ class ModelError(TreadleError):
         self.usage = usage
 
 
+def wrong_type(source: str, value: object, needed: str) -> TypeError:
+    return TypeError(f"{source} returned {type(value).__name__}, where a treadle.{needed} is needed.")
+
+
 def require_function(given: Any, preamble: str, *names: str) -> None:
     """Refuse now what could not be called with these arguments in the middle of a run."""
     try:
@@ -108,7 +112,6 @@ def require_function(given: Any, preamble: str, *names: str) -> None:
     except ValueError:
         pass  # A built-in, whose signature is not known.
     except TypeError:
-        shown = (
-            f"{getattr(given, '__name__', '')}{inspect.signature(given)}" if callable(given) else repr(given)
-        )
+        name = getattr(given, "__name__", "")
+        shown = f"{name}{inspect.signature(given)}" if callable(given) else repr(given)
         raise ConfigError(f"{preamble} a function of ({', '.join(names)}), not {shown}.") from None

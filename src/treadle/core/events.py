@@ -341,11 +341,11 @@ Stored = (
 
 
 def call_id_of(event: Stored) -> str | None:
-    """The id of the call whose state the event changes."""
+    """The id of the open call whose state the event changes."""
     match event:
         case CallStarted() | CallDeferred() | Decided():
             return event.call_id
-        case CallRequested() | ApprovalRequested():
+        case ApprovalRequested():
             return event.call.id
         case CallEnded():
             return event.result.call_id

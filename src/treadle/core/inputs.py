@@ -58,9 +58,9 @@ class RunInput:
 
     def events(self, id: str, tree: Tree) -> list[Stored]:
         """The first events to record. An empty list means that there is nothing to do."""
-        overrides = tree.overrides | self.overrides
+        overrides = tree.root.overrides | self.overrides
         limits, deps = self.limits | overrides, bool(self.deps)
-        budget = self._budget(tree.budget)
+        budget = self._budget(tree.root.budget)
         if self.only_running and tree.status != "running":
             return []
         if self.start and not tree.events:
@@ -100,7 +100,7 @@ class RunInput:
             Resumed(limits, overrides, afresh, self.forked_from, deps, FORMAT, budget=budget),
             *decisions,
         ]
-        for seq, attempt in tree.attempts.items():
+        for seq, attempt in tree.root.attempts.items():
             events.append(
                 AttemptFailed(seq, "interrupted", "The process ended.", attempt.reserved, path=attempt.path)
             )
@@ -140,7 +140,7 @@ class RunInput:
             old, new = state.limits.get(reason), limits[reason]
             raised = old is not None and (new is None or new > old)
             by_budget = reason in ("tokens", "usd") and (
-                old is None or self.shares_budget or bool(tree.budget)
+                old is None or self.shares_budget or bool(tree.root.budget)
             )
             return raised or (by_budget and not self.start)
         return tree.status == "limit" and not self.start

@@ -34,10 +34,9 @@ class Run(Generic[T]):
         self._events = self._folded.events
         self._path: Path = ()
         self._output = output
-        self._budget: Any = (
-            None  # A `Budget` in memory is in no log, so this object passes it on to `resume`.
-        )
-        self._unread: Sequence[Said] = ()  # Likewise, messages that came too late for a run with no journal.
+        # No log has a `Budget` in memory, or messages that came too late. They go to `resume` from here.
+        self._budget: Any = None
+        self._unread: Sequence[Said] = ()
 
     @property
     def _tree(self) -> Tree:
@@ -82,11 +81,11 @@ class Run(Generic[T]):
     @property
     def meta(self) -> dict[str, Any]:
         """What the caller stored with the run."""
-        return self._tree.meta
+        return self._tree.root.meta
 
     @property
     def status(self) -> Status:
-        return self._state.ended.status if self._state.ended else "running"
+        return self._state.status
 
     @property
     def reason(self) -> str | None:
@@ -154,11 +153,8 @@ class Run(Generic[T]):
                 detail = self._state.limited.detail if self._state.limited else ""
                 return f"It stopped because {wording.why(self.reason or '')}. {detail}".strip()
             case "paused":
-                needs = (
-                    "the result"
-                    if all(each.needs == "result" for each in self._state.pending())
-                    else "approval"
-                )
+                asks = any(each.needs == "approval" for each in self._state.pending())
+                needs = "approval" if asks else "the result"
                 return f"It waits for {needs} of {', '.join(map(wording.signature, self.pending))}."
             case "failed":
                 return f"It failed: {self.error}"

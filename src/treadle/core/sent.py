@@ -45,8 +45,8 @@ class Sent:
         self._caches = self._seen_to_save = False
         # The output limits that cut replies off: the last, if no whole reply came since, and the highest.
         self.last_cutoff = self.highest_cutoff = 0
-        # For each attempt of the present step: its tools, and those that its reply called unoffered.
-        self._attempts: dict[int, tuple[Requested, Sequence[ToolSpec]]] = {}
+        # For each attempt of the present step: the names of its tools, and the others that its reply called.
+        self._attempts: dict[int, tuple[Requested, set[str]]] = {}
         self._withheld: dict[int, set[str]] = {}
 
     def request(self, event: Requested) -> None:
@@ -54,7 +54,7 @@ class Sent:
         if event.instructions is not None or event.tools is not None:
             self._change(event)
         if event.purpose == "step":
-            self._attempts[event.seq] = event, self.tools
+            self._attempts[event.seq] = event, self._names
 
     def _change(self, event: Requested) -> None:
         if event.instructions is not None:
@@ -97,15 +97,13 @@ class Sent:
     def _not_offered(self, request: int, reply: Reply) -> set[str]:
         if request not in self._attempts:
             return set()
-        tools = self._attempts[request][1]
-        offered = self._names if tools is self.tools else {spec.name for spec in tools}
-        return {call.name for call in reply.tool_calls} - offered
+        return {call.name for call in reply.tool_calls} - self._attempts[request][1]
 
     def _learn(self, request: int, usage: Usage, weight: int, cut_off: bool) -> None:
         self.last_cutoff = 0
         if request not in self._attempts:
             return
-        attempt, tools = self._attempts[request]
+        attempt, names = self._attempts[request]
         if cut_off:
             self.last_cutoff = attempt.max_tokens or usage.output_tokens
             self.highest_cutoff = max(self.highest_cutoff, self.last_cutoff)
@@ -115,7 +113,7 @@ class Sent:
                 most = min(most, self.sample.tokens)
             self.short_views_save &= usage.input_tokens <= most
             self._seen_to_save |= bool(self.sample and 0 < usage.input_tokens < self.sample.tokens)
-        elif (tokens := usage.input_tokens) and tools is self.tools:
+        elif (tokens := usage.input_tokens) and names is self._names:
             last = self.sample if self.sample and self.sample.model == attempt.model else None
             fewest = min(tokens, last.fewest or tokens) if last else tokens
             self.sample = Sample(attempt.model, tokens, weight, 0 if attempt.digest else attempt.size, fewest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any, assert_never
 
 from msgspec import Struct
@@ -20,11 +19,6 @@ USER, CONTINUATION, OUTPUT = "user", "continuation", "output"
 
 BLOCKED = "blocked"
 """The reason of a run that a filter ended."""
-
-
-_OF_CALLS = ev.CallStarted, ev.CallEnded
-_OUTCOMES = ev.Replied, ev.Consulted, ev.AttemptFailed
-_id = attrgetter("id")
 
 
 class CallState(Struct):
@@ -86,10 +80,13 @@ class Spending(Struct):
 
 
 class State:
-    """One agent in a run."""
+    """One agent in a run. A sub-agent has a `parent`, and the `call_id` of the call that started it."""
 
-    def __init__(self, parent: State | None) -> None:
-        self.parent = parent
+    def __init__(self, parent: State | None = None, call_id: str | None = None) -> None:
+        self.parent, self.call_id = parent, call_id
+        # All agents of a run share these two: the ids that calls have, and the attempts with no outcome yet.
+        self.call_ids: set[str] = parent.call_ids if parent else set()
+        self.attempts: dict[int, ev.Requested] = parent.attempts if parent else {}
         self.children: dict[str, State] = {}  # By the id of the call that started each.
         self.events: list[ev.Stored] = []
         self.folds: dict[type, tuple[Any, int]] = {}  # The hooks' folds, and how many events each has seen.
@@ -99,7 +96,11 @@ class State:
         self.awaits_message = False  # The run goes on with a message that is still in the journal.
         self.answered = False  # The task has ended, and the model and the user have said nothing since.
         self.task = User("")
+        self.meta: dict[str, Any] = {}
         self.limits: ev.Numbers = {}
+        self.overrides: ev.Numbers = {}
+        self.budget: ev.StoredBudget | None = None
+        self.had_deps = False
         self.conversation = Conversation()
         self.sent = Sent()
         self.spending = Spending()
@@ -116,6 +117,7 @@ class State:
         self.events.append(event)
         match event:
             case ev.Requested():
+                self.attempts[event.seq] = event
                 self.sent.request(event)
                 self.between_steps &= event.purpose != "step"
             case ev.Replied():
@@ -131,6 +133,7 @@ class State:
                     self._end_step_if_complete()
             case ev.CallRequested():
                 self.inner_calls[event.call.id] = CallState(event.call, False, event.parent)
+                self.call_ids.add(event.call.id)
             case ev.ApprovalRequested():
                 if call := self.call(event.call.id):
                     call.asked, call.decided = event, None
@@ -141,12 +144,7 @@ class State:
                 if call := self.call(event.call_id):
                     call.decided, call.edit = event, call.edit if event.arguments is None else event.arguments
             case ev.Started():
-                self.agent, self.limits = event.agent, event.limits
-                self.spending.since = event.elapsed if event.path else 0.0
-                self.conversation.extend(event.history)
-                self.awaits_message = event.waiting
-                if not event.waiting:
-                    self._hear(ev.Said(event.task, USER, blocked=event.blocked))
+                self._start(event)
             case ev.Resumed():
                 self._resume(event)
             case ev.HandedOff():
@@ -156,10 +154,10 @@ class State:
                 self._unheard.append(event) if self.calls else self._hear(event)
             case ev.Consulted():
                 self.sent.consulted(event)
-                self._spend(event.reply.usage)
+                self._settle(event.request, event.reply.usage)
             case ev.AttemptFailed():
                 self.sent.failed(event, self.conversation.weight)
-                self._spend(event.charged or Usage())
+                self._settle(event.request, event.charged or Usage())
             case ev.Limited():
                 draft, self.awaits_message = self.draft, False
                 draft.unreviewed = draft.text if draft.reply and draft.reply.stop_reason != "length" else ""
@@ -184,6 +182,15 @@ class State:
     def call(self, id: str) -> CallState | None:
         return self.calls.get(id) or self.inner_calls.get(id)
 
+    def parent_of(self, event: ev.Stored) -> str | None:
+        """The id of the call inside which an event of this agent happens."""
+        inner = self.inner_calls and self.inner_calls.get(ev.call_id_of(event) or "")
+        return inner.parent if inner else self.call_id
+
+    @property
+    def status(self) -> ev.Status:
+        return self.ended.status if self.ended else "running"
+
     @property
     def open_calls(self) -> list[CallState]:
         """Inner calls come first, as they must end before their parents do."""
@@ -206,15 +213,17 @@ class State:
         reply, draft, step = event.reply, self.draft, int(self.limited is None)
         withheld = self.sent.replied(event, self.conversation.weight)
         self.spending.steps += step
-        self._spend(replace(reply.usage if event.request else Usage(), steps=step))
+        self._settle(event.request, replace(reply.usage if event.request else Usage(), steps=step))
         self.between_steps = self.answered = False
+        calls = {call.id: CallState(call, call.name in withheld) for call in reply.tool_calls}
+        self.call_ids.update(calls)
         whole = reply.stop_reason in ("end", "tool_calls")
         if step and reply.stop_reason == "pause":
             self.conversation.extend([replace(reply.message, tool_calls=[])])
             draft.reply = None
-        elif step and whole and reply.tool_calls:
+        elif step and whole and calls:
             self.conversation.extend([reply.message])
-            self.calls = {call.id: CallState(call, call.name in withheld) for call in reply.tool_calls}
+            self.calls = calls
             self.draft = Draft(invalid_answers=draft.invalid_answers, verified=draft.verified)
         else:
             draft.reply = reply
@@ -256,9 +265,23 @@ class State:
             self.limited = ev.Limited(BLOCKED, detail=event.blocked)
             self.conversation.extend([Assistant(event.blocked)])
 
-    def _resume(self, event: ev.Resumed) -> None:
-        self.limits, self.ended = event.limits, None
+    def _take_up(self, event: ev.Started | ev.Resumed) -> None:
+        self.limits, self.overrides, self.budget = event.limits, event.overrides, event.budget
+        self.had_deps |= event.deps
         self.awaits_message |= event.waiting
+        self.ended = None
+
+    def _start(self, event: ev.Started) -> None:
+        self._take_up(event)
+        self.agent, self.meta = event.agent, event.meta
+        self.spending.since = event.elapsed if event.path else 0.0
+        self.conversation.extend(event.history)
+        self.call_ids.update(call.id for each in event.history for call in getattr(each, "tool_calls", ()))
+        if not event.waiting:
+            self._hear(ev.Said(event.task, USER, blocked=event.blocked))
+
+    def _resume(self, event: ev.Resumed) -> None:
+        self._take_up(event)
         if event.afresh:
             spending = self.spending
             spending.steps, spending.before, spending.since = 0, spending.total, event.elapsed
@@ -266,7 +289,8 @@ class State:
         for each in self.open_calls:
             each.unknown, each.deferred = each.started, False
 
-    def _spend(self, usage: Usage) -> None:
+    def _settle(self, request: int, usage: Usage) -> None:
+        self.attempts.pop(request, None)
         self.spending.own += usage
         if split := self.spending.by_agent:
             split[self.agent] = split.get(self.agent, Usage()) + usage
@@ -276,66 +300,35 @@ class State:
             state = state.parent
 
 
+class _States(dict[ev.Path, State]):
+    def __missing__(self, path: ev.Path) -> State:
+        parent, call_id = self[path[:-1]], path[-1].partition(":")[2]
+        state = self[path] = parent.children[call_id] = State(parent, call_id)
+        return state
+
+
 class Tree:
-    """A whole run: its log, and the state of each agent in it."""
+    """A whole run: its log, and by path the state of each agent in it."""
 
     def __init__(self, events: Iterable[ev.Stored] = ()) -> None:
         self.events: list[ev.Stored] = []
-        self.root = State(None)
-        self.states: dict[ev.Path, State] = {(): self.root}
-        self.call_ids: set[str] = set()
-        self.attempts: dict[int, ev.Requested] = {}  # Those with no outcome yet, by their `seq`.
-        self.meta: dict[str, Any] = {}
-        self.overrides: ev.Numbers = {}
-        self.budget: ev.StoredBudget | None = None
-        self.had_deps = self.has_inner_calls = False
+        self.root = State()
+        self.states = _States({(): self.root})
         for event in events:
             self.apply(event)
 
-    def state(self, path: ev.Path) -> State:
-        if path not in self.states:
-            parent = self.state(path[:-1])
-            self.states[path] = parent.children[path[-1].partition(":")[2]] = State(parent)
-        return self.states[path]
-
     def apply(self, event: ev.Stored) -> None:
         self.events.append(event)
-        (self.state(event.path) if event.path else self.root).apply(event)
-        if type(event) in _OF_CALLS:
-            return
-        if type(event) is ev.Requested:
-            self.attempts[event.seq] = event
-        elif isinstance(event, _OUTCOMES):
-            self.attempts.pop(event.request, None)
-            if isinstance(event, ev.Replied):
-                self.call_ids.update(map(_id, event.reply.tool_calls))
-        elif isinstance(event, ev.CallRequested):
-            self.call_ids.add(event.call.id)
-            self.has_inner_calls = True
-        elif isinstance(event, ev.Started | ev.Resumed) and not event.path:
-            self.overrides, self.had_deps = event.overrides, self.had_deps or event.deps
-            self.budget = event.budget
-            if isinstance(event, ev.Started):
-                self.meta = event.meta
-                for each in event.history:
-                    self.call_ids.update(map(_id, getattr(each, "tool_calls", ())))
-
-    def parent_of(self, event: ev.Stored, path: ev.Path) -> str | None:
-        """The id of the call inside which an event of this agent happens."""
-        if type(event) is ev.CallRequested:
-            return event.parent
-        if self.has_inner_calls and (call := self.state(path).inner_calls.get(ev.call_id_of(event) or "")):
-            return call.parent
-        return path[-1].partition(":")[2] if path else None
+        self.states[event.path].apply(event)
 
     @property
     def usage(self) -> Usage:
         """All that was spent. An attempt with no outcome yet counts at its worst case."""
         usage = self.root.spending.total
-        for each in self.attempts.values():
+        for each in self.root.attempts.values():
             usage = usage + each.reserved if each.reserved else usage
         return usage
 
     @property
     def status(self) -> ev.Status:
-        return self.root.ended.status if self.root.ended else "running"
+        return self.root.status

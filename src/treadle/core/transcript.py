@@ -13,7 +13,7 @@ def transcript(events: Iterable[Stored]) -> list[dict[str, str]]:
 
     The text that ends a task at a limit has the `reason`, since it may be a digest that no model wrote.
     """
-    state, said, reasons = State(None), list[tuple[str, str]](), dict[int, dict[str, str]]()
+    state, said, reasons = State(), list[tuple[str, str]](), dict[int, dict[str, str]]()
     for event in events:
         if isinstance(event, Said) and event.by == USER and not state.answered:
             said.append(("assistant", state.draft.text))  # The user spoke as the model answered.

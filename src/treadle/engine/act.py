@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from treadle.core.errors import ConfigError, ToolError
+from treadle.core.errors import ConfigError, ToolError, wrong_type
 from treadle.core.events import ApprovalRequested, CallDeferred, CallEnded, CallRequested, CallStarted
 from treadle.core.messages import ToolCall, ToolResult, ToolSpec, storable_calls
 from treadle.core.state import CallState
@@ -75,9 +75,7 @@ class _Call:
         except ToolError as error:
             result = error_result(call, error)
         if not isinstance(result, ToolResult):
-            raise TypeError(
-                f"An act hook returned {type(result).__name__}, where a treadle.ToolResult is needed."
-            )
+            raise wrong_type("An act hook", result, "ToolResult")
         if scope.act_hooks or result.name != call.name:  # A hook's result may be another call's.
             result = result.replace(call_id=call.id, is_error=bool(result.is_error), name=call.name)
         if result.is_json and not self.state.parent:
@@ -156,7 +154,7 @@ class _Call:
         scope = self.scope
         scope.record(CallStarted(call.id, call.name, None if call == self.original else call.arguments))
         await scope.log.commit()
-        scope.clock.count(working=1)
+        scope.clock.work(1)
         try:
             result = await tool.run(call, arguments, self.context)
         except asyncio.CancelledError as cancellation:
@@ -167,7 +165,7 @@ class _Call:
             self.cancellation = cancellation
             result = interrupted(call, True, TIME_UP) if time_up else interrupted(call, True)
         finally:
-            scope.clock.count(working=-1)
+            scope.clock.work(-1)
         output_so_far = self.context._output_so_far
         if output_so_far and result.cause in ("timeout", "unknown_outcome") and (output := output_so_far()):
             result = replace(result, text=f"{result.text}\nIts output so far:\n{keys.redact(clean(output))}")
@@ -223,11 +221,11 @@ class _InnerCalls:
 
     async def __call__(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         scope, states = self.scope, [*map(self._next, storable_calls(calls))]
-        scope.clock.count(working=-1)  # The inner calls say themselves when they work.
+        scope.clock.work(-1)  # The inner calls say themselves when they work.
         try:
             await act(scope, [each.call for each in states if each.ready])
         finally:
-            scope.clock.count(working=1)
+            scope.clock.work(1)
         if not all(each.result for each in states):
             raise Paused(CallDeferred(self.parent))
         return [each.result for each in states if each.result]
@@ -243,7 +241,7 @@ class _InnerCalls:
             raise ToolError("This call has ended, and can make no more calls.")
         self.count += 1
         call = replace(call, id=f"{self.parent}.{self.count}")
-        while call.id in scope.tree.call_ids and call.id not in made:  # A model chose this id.
+        while call.id in scope.state.call_ids and call.id not in made:  # A model chose this id.
             call = replace(call, id=f"{call.id}_")
         if call.id not in made:
             scope.record(CallRequested(call, parent=self.parent))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+from functools import partial
 
 from msgspec.structs import replace
 
-from treadle.core.errors import ModelError
+from treadle.core.errors import ModelError, wrong_type
 from treadle.core.events import AttemptFailed, Consulted, Delta, Requested, encode
 from treadle.core.messages import Reply, Request, ToolResult, amended
 from treadle.core.text import byte_length, clean
@@ -14,7 +15,7 @@ from treadle.core.usage import Usage
 from treadle.core.view import weight, weight_of_tools
 from treadle.engine import output_limit
 from treadle.engine.scope import AgentScope
-from treadle.ports import Emit, Provider
+from treadle.ports import Provider
 from treadle.ports.ledger import worst_case
 from treadle.runtime.keys import redact
 
@@ -29,19 +30,20 @@ async def attempt(scope: AgentScope, model: Provider, request: Request) -> Reply
         extends = event.digest is None and event.instructions is None and event.tools is None
         payment = await account.pay(model, request, extends, wanted or output_limit.default(model), least)
         request, wanted = payment.request, payment.reservation.output_tokens
-        request, paid = request.replace(max_tokens=wanted), payment.reservation.usage
         event = replace(
-            event, reserved=paid, size=payment.size, short_view=payment.short_view, max_tokens=wanted
+            event, reserved=payment.reservation.usage, size=payment.size, short_view=payment.short_view
         )
-    elif wanted and wanted != (request.max_tokens or model.max_tokens):
+    if payment or (wanted and wanted != (request.max_tokens or model.max_tokens)):
         request, event = request.replace(max_tokens=wanted), replace(event, max_tokens=wanted)
     seq, spent = scope.record(event).seq, None
-    scope.clock.count(working=1)
+    scope.clock.work(1)
     try:
         await scope.log.commit()
         spent = event.reserved  # From here on the outcome is unknown until the model says otherwise.
-        reply = await model.reply(request, _emitter(scope, seq) if step and scope.log.listener else None)
-        reply = _priced(checked(reply, f"The model {model.name}"), model, request, event.reserved)
+        emit = partial(_show, scope, seq) if step and scope.log.listener else None
+        if not isinstance(reply := await model.reply(request, emit), Reply):
+            raise wrong_type(f"The model {model.name}", reply, "Reply")
+        reply = _priced(reply, model, request, event.reserved)
         spent = reply.usage
     except BaseException as error:
         kind, text, adjusted = "interrupted", type(error).__name__, False
@@ -54,7 +56,7 @@ async def attempt(scope: AgentScope, model: Provider, request: Request) -> Reply
         scope.record(AttemptFailed(seq, kind, text, spent, adjusted))
         raise
     finally:
-        scope.clock.count(working=-1)
+        scope.clock.work(-1)
         if account and payment:
             account.settle(payment.reservation, spent or Usage())
     if not step:
@@ -72,9 +74,9 @@ def _describe(scope: AgentScope, model: Provider, request: Request) -> Requested
     """The event for a request, which holds only what the log does not say already."""
     state, sent = scope.state, scope.state.sent
     server = model.address if model.address != sent.server else None
-    if scope.filtering and request.purpose != "step":  # Even a fingerprint could give the text away.
-        return Requested(model.name, "filter", digest="", server=server)
     if request.purpose != "step":
+        if scope.filtering:  # Even a fingerprint could give the text away.
+            return Requested(model.name, "filter", digest="", server=server)
         return Requested(model.name, request.purpose, digest=fingerprint(request), server=server)
     instructions, tools, window = clean(request.instructions), list(request.tools), scope.window
     return Requested(
@@ -97,10 +99,9 @@ def fingerprint(request: Request) -> str:
     return hashlib.sha256(encode(said)).hexdigest()[:16]
 
 
-def checked(reply: object, source: str) -> Reply:
-    if not isinstance(reply, Reply):
-        raise TypeError(f"{source} returned {type(reply).__name__}, where a treadle.Reply is needed.")
-    return reply
+def _show(scope: AgentScope, request: int, delta: Delta) -> None:
+    if not scope.filters["output"]:  # These show a text once it has passed.
+        scope.show(delta, request)
 
 
 def _priced(reply: Reply, model: Provider, request: Request, reserved: Usage | None) -> Reply:
@@ -123,22 +124,6 @@ def _priced(reply: Reply, model: Provider, request: Request, reserved: Usage | N
 
 
 def _estimate(request: Request, reply: Reply) -> Usage:
-    read = (
-        sum(map(weight, request.messages))
-        + byte_length(request.instructions)
-        + weight_of_tools(request.tools)
-    )
+    overhead = byte_length(request.instructions) + weight_of_tools(request.tools)
+    read = overhead + sum(map(weight, request.messages))
     return Usage(input_tokens=read // 4, output_tokens=(weight(reply.message) + len(reply.reasoning)) // 4)
-
-
-def _emitter(scope: AgentScope, seq: int) -> Emit | None:
-    if (listener := scope.log.listener) is None:
-        return None
-    if scope.filters["output"]:
-        return lambda delta: None
-    path, parent = scope.path, scope.state.events[0].parent
-
-    def emit(delta: Delta) -> None:
-        listener(type(delta)(clean(delta.text), seq=seq, path=path, parent=parent))
-
-    return emit

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from treadle.core.errors import LimitReached
 from treadle.runtime.deadlines import seconds_left
@@ -26,24 +26,27 @@ class Clock:
     def now(self) -> float:
         return (self._stopped_at or time.monotonic()) - self._zero
 
-    def count(self, *, queued: int = 0, working: int = 0) -> None:
-        """Say that so many more, or fewer, parts of the run are in a queue or at work."""
-        self._working += working
-        if not (queued or self._queued):
-            return
-        self._queued += queued
-        if self._queued > 0 and not self._working:
-            self._stopped_at = self._stopped_at or time.monotonic()
-        elif self._stopped_at:
-            self._zero, self._stopped_at = self._zero + time.monotonic() - self._stopped_at, None
+    def work(self, change: int) -> None:
+        """Say that one more part of the run is at work, or one fewer."""
+        self._working += change
+        if self._queued:
+            self._stop_or_run()
 
     @contextmanager
     def queued(self) -> Iterator[None]:
-        self.count(queued=1)
+        self._queued += 1
+        self._stop_or_run()
         try:
             yield
         finally:
-            self.count(queued=-1)
+            self._queued -= 1
+            self._stop_or_run()
+
+    def _stop_or_run(self) -> None:
+        if self._queued and not self._working:
+            self._stopped_at = self._stopped_at or time.monotonic()
+        elif self._stopped_at:
+            self._zero, self._stopped_at = self._zero + time.monotonic() - self._stopped_at, None
 
 
 class Deadline:
@@ -56,9 +59,9 @@ class Deadline:
         self._clock = clock
         self._at = math.inf
         self._timer: asyncio.TimerHandle | None = None
-        self._task: asyncio.Task[Any] | None = None  # While it is in a block.
-        self._owner = asyncio.current_task()
-        self._cancels = self._before = 0
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
+        self._inside = False
+        self._cancels = self._before = 0  # Those that this deadline sent, and those pending before the block.
 
     def at(self, moment: float) -> Deadline:
         if moment != self._at:
@@ -67,6 +70,7 @@ class Deadline:
         return self
 
     def close(self) -> None:
+        seconds_left.pop(self._task, None)
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -74,26 +78,24 @@ class Deadline:
     def __enter__(self) -> None:
         if (left := self._at - self._clock.now()) <= 0:
             raise LimitReached("seconds")
-        if left < math.inf and (task := self._owner):
-            self._task, self._before, seconds_left[task] = task, task.cancelling(), left
-            self._timer = self._timer or task.get_loop().call_later(left, self._expire)
+        self._inside, self._before = True, self._task.cancelling()
+        if not self._timer and left < math.inf:
+            self._timer, seconds_left[self._task] = self._task.get_loop().call_later(left, self._expire), left
 
     def _expire(self) -> None:
         self._timer = None
-        if task := self._task:
+        if self._inside:
             if (left := self._at - self._clock.now()) <= 0:  # Otherwise the clock stood still meanwhile.
                 self._cancels += 1
-                task.cancel()
-            self._timer = task.get_loop().call_later(
-                max(left, _AGAIN) if left > 0 else 5 * _AGAIN, self._expire
-            )
+                self._task.cancel()
+            delay = max(left, _AGAIN) if left > 0 else 5 * _AGAIN
+            self._timer = self._task.get_loop().call_later(delay, self._expire)
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        task, self._task = self._task, None
-        seconds_left.pop(task, None)
-        if self._cancels and task:
-            cancels, self._cancels = self._cancels, 0
+        self._inside = False
+        if cancels := self._cancels:
+            self._cancels = 0
             for _ in range(cancels):
-                task.uncancel()
-            if kind is asyncio.CancelledError and task.cancelling() <= self._before:
+                self._task.uncancel()
+            if kind is asyncio.CancelledError and self._task.cancelling() <= self._before:
                 raise LimitReached("seconds") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from treadle.core.errors import ConfigError
 from treadle.core.events import Decided, Stored
@@ -28,16 +29,14 @@ def check_edits(state: State, tools: Mapping[str, Tool], events: Sequence[Stored
         name = (each.asked or each).call.name
         tool, arguments = tools.get(name), edits.get(each.call.id)
         if each.asked and arguments is not None:
+            validate = tool.validated if tool else partial(checked_against, state.parameters(each.asked))
             try:
-                tool.validated(arguments) if tool else checked_against(
-                    state.parameters(each.asked), arguments
-                )
+                validate(arguments)
             except Exception as error:
                 raise ConfigError(
                     redact(f"The edited arguments of {name} ({each.call.id}) are not valid: {error}. ")
                     + "Give all of its arguments. Nothing was decided."
                 ) from None
         elif child := state.children.get(each.call.id):
-            check_edits(
-                child, tool.agent.holder(child).all_tools if isinstance(tool, AgentTool) else {}, events
-            )
+            inner = tool.agent.holder(child).all_tools if isinstance(tool, AgentTool) else {}
+            check_edits(child, inner, events)

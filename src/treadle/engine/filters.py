@@ -49,11 +49,8 @@ async def filtered_reply(scope: AgentScope, request: Request) -> Reply:
     if verdict != whole:
         shown = len(commonprefix([whole.removesuffix(reply.text), verdict]))  # noqa: RUF071 (not paths)
         reply = reply.replace(text=verdict[shown:], reasoning="", native=None)
-    if listener := scope.log.listener:
-        await scope.log.commit()
-        listener(
-            TextDelta(reply.text, seq=reply.request, path=scope.path, parent=scope.state.events[0].parent)
-        )
+    await scope.log.commit()
+    scope.show(TextDelta(reply.text), reply.request)
     scope.unrecorded[reply.request] = reply
     return reply
 

@@ -14,6 +14,7 @@ from treadle.core.events import CallStarted, Ended, Event, Path, Stored
 from treadle.core.state import Tree
 from treadle.engine.clock import Clock
 from treadle.ports import Lease, RunStatus
+from treadle.ports.journal import status_of
 
 E = TypeVar("E", bound=Stored)
 Listener = Callable[[Event], None]
@@ -40,18 +41,22 @@ class Log:
 
     def record(self, event: E, path: Path = (), *, flush: bool = True) -> E:
         """Add an event. It is written as soon as this task yields, together with any that follow it."""
-        tree = self.tree
         with self._lock:
-            parent = tree.parent_of(event, path)
-            at, elapsed = time.time() // 0.001 / 1000, self.clock.now() // 0.001 / 1000
-            event = replace(event, seq=len(tree.events) + 1, path=path, parent=parent, at=at, elapsed=elapsed)
-            tree.apply(event)
+            event = replace(
+                event,
+                seq=len(self.tree.events) + 1,
+                path=path,
+                parent=event.parent or self.tree.states[path].parent_of(event),
+                at=int(time.time() * 1000) / 1000,
+                elapsed=int(self.clock.now() * 1000) / 1000,
+            )
+            self.tree.apply(event)
             self.recorded = True
             for watcher in self.watchers:
                 watcher(event)
-        if self.lease and flush:
-            self._due = self._due or self._loop.call_soon(self._flush)
-        elif self.listener and flush:
+        if flush and self.lease and not self._due:
+            self._due = self._loop.call_soon(self._flush_if_open)
+        elif flush and self.listener and not self.lease:
             self._announce(self.tree.events[self._stored :])
         return event
 
@@ -60,7 +65,7 @@ class Log:
         with self._lock:
             if not (self._closed or self.tree.states[path].ended):
                 self.record(event, path, flush=False)
-                self._loop.call_soon_threadsafe(self._flush_notes)
+                self._loop.call_soon_threadsafe(self._flush_if_open)
 
     def close(self) -> None:
         """Take no more notes. Watchers are told if the run is left without an ending."""
@@ -73,41 +78,32 @@ class Log:
         """Wait until all events so far are stored. After one failure it always raises."""
         if self.recorded and (self.lease or (self.listener and self._stored < len(self.tree.events))):
             last = self.tree.events[-1]
-            if self._due and isinstance(last, CallStarted) and len(self.tree.states[last.path].calls) > 1:
+            if isinstance(last, CallStarted) and len(self.tree.states[last.path].calls) > 1:
                 await asyncio.sleep(0)  # Calls that start together share one fsync.
             self._flush()
         if self._writer:
             await asyncio.shield(self._writer)
 
-    def _flush_notes(self) -> None:
-        if not self._closed:  # By then the last commit has stored them, and the tree may have another writer.
+    def _flush_if_open(self) -> None:
+        self._due = None
+        if not self._closed:  # By then the last commit has stored all, and the tree may have another writer.
             self._flush()
 
     def _flush(self) -> None:
-        if self._due:
-            self._due.cancel()
-            self._due = None
         if self._writer or not (batch := self.tree.events[self._stored :]):
             return
-        if not self.lease or self.lease.append_now(batch, self._status(), durable=_durable(batch)):
+        if not self.lease or self.lease.append_now(batch, status_of(self.tree), durable=_durable(batch)):
             self._announce(batch)
         else:
-            self._writer = asyncio.ensure_future(self._write(self.lease, batch, self._status()))
+            self._writer = asyncio.ensure_future(self._write(self.lease, batch, status_of(self.tree)))
             self._writer.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _write(self, lease: Lease, batch: Sequence[Stored], status: RunStatus) -> None:
         while batch:
             await lease.append(batch, status, durable=_durable(batch))
             self._announce(batch)
-            batch, status = self.tree.events[self._stored :], self._status()
+            batch, status = self.tree.events[self._stored :], status_of(self.tree)
         self._writer = None
-
-    def _status(self) -> RunStatus:
-        tree, ended = self.tree, self.tree.root.ended
-        if not ended:
-            return RunStatus("running", None, tree.usage, [])
-        pending = [asked.call for asked in tree.root.pending()] if ended.status == "paused" else []
-        return RunStatus(ended.status, ended.reason, tree.usage, pending)
 
     def _announce(self, stored: Sequence[Stored]) -> None:
         self._stored += len(stored)
@@ -120,7 +116,7 @@ async def append(lease: Lease, tree: Tree, events: Sequence[Stored], stored: int
     log = Log(tree, lease, len(tree.events) if stored is None else stored)
     for event in events:
         log.record(event, event.path, flush=False)
-    await lease.append(tree.events[log._stored :], log._status(), durable=True)
+    await lease.append(tree.events[log._stored :], status_of(tree), durable=True)
 
 
 def _durable(batch: Sequence[Stored]) -> bool:

@@ -169,7 +169,7 @@ class Runner:
             ledger = self.open_budget(events[0].budget)
             self.budget = self.run._budget = await scope.run.stack.enter_async_context(ledger)
         self.agent.require_prices(usd, self.budget)
-        if scope.tree.had_deps and self.input.deps is None:
+        if scope.state.had_deps and self.input.deps is None:
             advice = "Deps are never stored: pass deps= again, or deps=None if the run needs them no more."
             warnings.warn(
                 f"Run {self.id} was started with deps, and is resumed without. {advice}", stacklevel=5

@@ -13,9 +13,10 @@ from functools import partial
 from typing import Any
 
 from treadle.core.errors import LimitReached
-from treadle.core.events import Path, Stored
+from treadle.core.events import Delta, Path, Stored
 from treadle.core.messages import Reply, Request, ToolSpec, User
 from treadle.core.run import Run
+from treadle.core.text import clean
 from treadle.core.usage import Usage
 from treadle.engine.account import Account
 from treadle.engine.clock import Deadline
@@ -66,11 +67,9 @@ class AgentScope:
     def __init__(self, agent: AgentSpec, run: RunScope, path: Path = ()) -> None:
         self.first, self.run, self.path = agent, run, path
         self.run_id, self.deps, self.log, self.clock = run.id, run.deps, run.log, run.log.clock
-        self.tree, self.state = run.log.tree, run.log.tree.state(path)
+        self.tree, self.state = run.log.tree, run.log.tree.states[path]
         self._adopt(agent.holder(self.state))
-        self.filtering = (
-            0  # How many texts are with the filters. What these ask a model stays out of the log.
-        )
+        self.filtering = 0  # How many texts are with the filters, whose requests stay out of the log.
         self.unrecorded: dict[int, Reply] = {}  # By request: replies on their way back through those hooks.
         self.output_caps: dict[str, int] = {}  # By model: the output limit to keep to, after one was refused.
         self.account: Account | None = None
@@ -101,6 +100,10 @@ class AgentScope:
 
     def record(self, event: E) -> E:
         return self.log.record(event, self.path)
+
+    def show(self, delta: Delta, request: int) -> None:
+        if listener := self.log.listener:
+            listener(type(delta)(clean(delta.text), seq=request, path=self.path, parent=self.state.call_id))
 
     def note(self, event: Stored) -> None:
         self.log.note(event, self.path)
@@ -178,9 +181,7 @@ class AgentScope:
         )
 
     def close(self) -> None:
-        self.proceed = self.context = (
-            None  # They refer to this scope, and a cycle would keep an ended run in memory.
-        )
+        self.proceed = self.context = None  # They refer to this scope. A cycle would keep the run in memory.
         self._deadline.close()
         if self.account:
             self.account.release()

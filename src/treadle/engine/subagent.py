@@ -27,11 +27,11 @@ async def run_agent(
     scope = AgentScope(agent, parent.run, (*parent.path, f"{agent.name}:{call_id}"))
     scope.exclusive = parent.lock_inside(call_id)
     if not scope.state.ended or scope.state.ended.status == "paused":
-        parent.clock.count(working=-1)  # The sub-agent says itself when it works and when it queues.
+        parent.clock.work(-1)  # The sub-agent says itself when it works and when it queues.
         try:
             await _work(scope, parent, task, seconds)
         finally:
-            parent.clock.count(working=1)
+            parent.clock.work(1)
             scope.close()
     return AgentRun(scope.run_id, scope.tree, scope.path, scope.agent.output)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec.structs import force_setattr, replace
 
+from treadle.core.errors import wrong_type
 from treadle.core.events import Consulted, Noted, Replied
-from treadle.core.messages import Request, amended, storable_calls, with_unique_ids
+from treadle.core.messages import Reply, Request, amended, storable_calls, with_unique_ids
 from treadle.core.text import clean
-from treadle.engine.attempt import checked
 from treadle.engine.filters import filtered_reply
 from treadle.engine.retries import consult
 from treadle.engine.scope import AgentScope
@@ -24,13 +24,14 @@ async def think(scope: AgentScope) -> None:
     scope.proceed, request = scope.proceed or _through_hooks(scope), 0
     asked = await _without_hidden_tools(scope) if scope.conditional else scope.request()
     try:
-        reply = checked(await scope.proceed(asked), "A think hook")
+        if not isinstance(reply := await scope.proceed(asked), Reply):
+            raise wrong_type("A think hook", reply, "Reply")
         if scope.unrecorded.get(reply.request) == reply:
             request = scope.unrecorded.pop(reply.request).request
     finally:
         for seq in [*scope.unrecorded]:  # Paid for, but a hook put another reply in its place.
             scope.record(Consulted(replace(scope.unrecorded.pop(seq), request=0), seq))
-    taken = scope.tree.call_ids
+    taken = scope.state.call_ids
     calls = with_unique_ids(storable_calls(reply.tool_calls), taken, len(taken))
     force_setattr(reply := amended(reply, "tool_calls", calls), "request", 0 if request else reply.request)
     scope.record(Replied(reply, request))

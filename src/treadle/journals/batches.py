@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from operator import attrgetter
 
 import msgspec
 
@@ -18,7 +17,6 @@ UNREADABLE = (TypeError, ValueError, RecursionError, msgspec.MsgspecError)
 
 _GZIP = 31  # zlib's `wbits` for the gzip container, whose CRC-32 is the checksum.
 _events = msgspec.json.Decoder(list[Stored])
-_seq = attrgetter("seq")
 _format_2 = msgspec.json.Decoder(tuple[int, list[Stored]])
 
 
@@ -27,24 +25,24 @@ class Batch:
 
     def __init__(self, events: Sequence[Stored], status: RunStatus) -> None:
         try:
-            self._texts, self.status_json = [*map(encode, events)], encode(status)
-            self.events = _events.decode(b"[%b]" % b",".join(self._texts))
+            self._data, self.status_json = encode((FORMAT, events)), encode(status)
+            self.events, self.size = _format_2.decode(self._data)[1], len(self._data)
         except UNREADABLE as error:
             raise JournalError(f"An event cannot be stored: {error}. Record plain JSON values.") from None
         self.first, self.seq, self.status = events[0], events[-1].seq, status.status
-        self.size = sum(map(len, self._texts))
-        if [*map(_seq, events)] != [*range(self.first.seq, self.seq + 1)]:
+        if [event.seq for event in events] != [*range(self.first.seq, self.seq + 1)]:
             raise JournalError(f"The events from {self.first.seq} to {self.seq} are not numbered in order.")
 
     def rows(self) -> list[tuple[int, bytes]]:
         """The `seq` of each row's last event, and the row's data."""
-        rows, texts, size = [], [], 0
-        for seq, text in enumerate(self._texts, self.first.seq):
-            texts.append(text)
-            if (size := size + len(text)) >= ROW_BYTES or seq == self.seq:
-                rows.append((seq, _gzip(b"[%d,[%b]]" % (FORMAT, b",".join(texts)))))
-                texts, size = [], 0
-        return rows
+        return _rows(self.events, self._data)
+
+
+def _rows(events: Sequence[Stored], data: bytes) -> list[tuple[int, bytes]]:
+    if len(data) <= ROW_BYTES or len(events) == 1:
+        return [(events[-1].seq, _gzip(data))]
+    halves = events[: len(events) // 2], events[len(events) // 2 :]
+    return [row for half in halves for row in _rows(half, encode((FORMAT, half)))]
 
 
 def _gzip(data: bytes) -> bytes:

@@ -26,8 +26,9 @@ from treadle.journals.leases import Heartbeat, Lease, busy, end_as_cancelled, is
 from treadle.journals.meta import search_for
 from treadle.journals.purge import Forgetful, purge, unix_time
 from treadle.journals.schema import SCHEMA
-from treadle.journals.tables import Owner, RunSummary, Storage, Tables, missing, status_of
+from treadle.journals.tables import Owner, RunSummary, Storage, Tables, missing
 from treadle.ports import journal as port
+from treadle.ports.journal import status_of
 from treadle.runtime.forks import fork_safe_lock
 from treadle.runtime.threads import in_thread
 
@@ -250,7 +251,7 @@ class Journal:
         lease = await self.claim(run.id, create=True, on_cancel=lambda: None)
         try:
             if not lease.events:
-                await lease.append(run.events, status_of(run), durable=True)
+                await lease.append(run.events, status_of(run._tree), durable=True)
             elif list(lease.events) != list(run.events):
                 raise JournalError(
                     f"The journal {self._database.name} has a different run {run.id!r}. "

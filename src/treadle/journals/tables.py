@@ -14,7 +14,7 @@ from msgspec import Struct
 from treadle.core.errors import JournalError, RunNotFound
 from treadle.core.events import Said, Started, Status, Stored, encode
 from treadle.core.messages import ToolCall
-from treadle.core.run import Run
+from treadle.core.state import Tree
 from treadle.core.text import clean, clip
 from treadle.core.usage import Usage
 from treadle.journals.batches import UNREADABLE, Batch, unpack
@@ -22,7 +22,7 @@ from treadle.journals.databases import Connection, Database, Mode
 from treadle.journals.meta import Search, digests
 from treadle.journals.processes import Process, this_process
 from treadle.journals.schema import translate
-from treadle.ports.journal import RunStatus
+from treadle.ports.journal import RunStatus, status_of
 from treadle.runtime.threads import Job
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ class Tables:
         except UNREADABLE:  # The stored status only sums up the events, so it is computed from them again.
             if not (events := self.read(id)):
                 raise self._damaged(id, "its events are missing") from None
-            return status_of(Run(id, events))
+            return status_of(Tree(events))
 
     def read(self, id: str, after: int = 0) -> list[Stored]:
         """The events whose `seq` is above `after`, checked to be whole. An unknown run has none."""
@@ -405,10 +405,6 @@ def _owner(epoch: int, stored: bytes, expires: float, left: float | None, cancel
     except UNREADABLE:  # Such a lease still ends in time, like one from another machine.
         process, duration = Process("an unknown host", 0, "", ""), _Duration()
     return Owner(epoch, process, duration.seconds, expires, left or 0.0, bool(cancel))
-
-
-def status_of(run: Run[Any]) -> RunStatus:
-    return RunStatus(run.status, run.reason, run.usage, run.pending if run.status == "paused" else [])
 
 
 def missing(id: object, database: Database) -> RunNotFound:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from treadle.core.events import Said, Status, Stored
 from treadle.core.messages import ToolCall
+from treadle.core.state import Tree
 from treadle.core.usage import Usage
 
 
@@ -20,6 +21,13 @@ class RunStatus(Struct, frozen=True, omit_defaults=True):
     reason: str | None
     usage: Usage
     pending: list[ToolCall] = []
+
+
+def status_of(tree: Tree) -> RunStatus:
+    if not (ended := tree.root.ended):
+        return RunStatus("running", None, tree.usage)
+    pending = [asked.call for asked in tree.root.pending()] if ended.status == "paused" else []
+    return RunStatus(ended.status, ended.reason, tree.usage, pending)
 
 
 class Lease(Protocol):

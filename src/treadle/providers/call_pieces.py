@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import groupby, pairwise
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from treadle.core.messages import ToolCall
@@ -25,10 +26,26 @@ class CallPieces(Struct):
     arguments: list[str] = []
     extra: dict[str, Any] | None = None
 
-    def precedes(self, index: Any, id: Any, name: str, arguments: str, offered: Offered) -> bool:
+    @classmethod
+    def of(cls, call: dict[str, Any]) -> CallPieces:
+        """From an item of `tool_calls`: a whole call, or a piece of one."""
+        function = call.get("function") or {}
+        name, arguments = function.get("name"), function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
+        names, texts = [str(name)] if name else [], [arguments] if arguments else []
+        return cls(call.get("id"), names, texts, call.get("extra_content"))
+
+    def extend(self, piece: CallPieces) -> None:
+        self.id, self.extra = self.id or piece.id, piece.extra or self.extra
+        self.names += piece.names
+        self.arguments += piece.arguments
+
+    def precedes(self, index: Any, piece: CallPieces, offered: Offered) -> bool:
         """Whether a piece in this call's place begins another: some servers number every call 0, or none."""
-        if not (name and self.names):
+        if not (piece.names and self.names):
             return False
+        id, name, arguments = piece.id, piece.names[0], "".join(piece.arguments)
         if id and self.id and (id != self.id or index is not None):
             return bool(id != self.id)
         if name != self.names[-1] and offered(name) and offered(known := self.name(offered)):

@@ -63,8 +63,7 @@ class ChatReader(Reader):
         if not body.get("choices"):
             raise ModelError("The reply has no choices.")
         choice = body["choices"][0]
-        for index, call in enumerate(choice["message"].get("tool_calls") or ()):
-            call["index"] = index
+        self._calls = [*map(CallPieces.of, choice["message"].get("tool_calls") or ())]
         self._usage = body.get("usage") or {}
         self.identify(body.get("id"), body.get("model"))
         self._choice(choice, choice["message"])
@@ -76,7 +75,9 @@ class ChatReader(Reader):
             self.identify(event.get("id"), event.get("model"))
         for choice in event.get("choices") or ():
             if not choice.get("index"):
-                self._choice(choice, choice.get("delta") or {})
+                self._choice(choice, delta := choice.get("delta") or {})
+                for call in delta.get("tool_calls") or ():
+                    self._add_piece(call.get("index"), CallPieces.of(call))
 
     def done(self) -> None:
         self.closed, self.stop = True, self.stop or "end"
@@ -90,8 +91,6 @@ class ChatReader(Reader):
         if refusal := delta.get("refusal"):
             self._refused = True
             self.say(refusal)
-        for call in delta.get("tool_calls") or ():
-            self._call(call)
         for detail in delta.get("reasoning_details") or ():
             self._detail("reasoning_details", detail)
             if not thought and detail.get("text"):
@@ -118,22 +117,13 @@ class ChatReader(Reader):
                     self._native["signature"] = part["signature"]
         return None
 
-    def _call(self, delta: Json) -> None:
-        function = delta.get("function") or {}
-        id, name, arguments = delta.get("id"), str(function.get("name") or ""), function.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else encode(arguments).decode()
-        index = delta.get("index")
+    def _add_piece(self, index: Any, piece: CallPieces) -> None:
         call = self._by_index.get(index)
-        if call is None or call.precedes(index, id, name, arguments, self._offers):
-            self._calls.append(call := CallPieces(id))
+        if call is None or call.precedes(index, piece, self._offers):
+            self._calls.append(call := piece)
+        else:
+            call.extend(piece)
         self._by_index[index] = self._by_index[None] = call
-        call.id = call.id or id
-        call.extra = delta.get("extra_content") or call.extra
-        if name:
-            call.names.append(name)
-        if arguments:
-            call.arguments.append(arguments)
 
     def _offers(self, name: str) -> bool:
         return any(spec.name == name for spec in self.request.tools)

@@ -137,6 +137,8 @@ class Dialect:
         last: Transcript = kept.get(self._last, _BLANK)
         if messages[1 : len(last.pieces)] != last.rest:
             last = _BLANK
+        elif len(messages) == len(last.pieces):
+            return last
         turn, pieces, items, images = last.turn, [*last.pieces], [*last.joined], last.images
         for message in messages[len(last.pieces) :]:
             if type(message) is Assistant:

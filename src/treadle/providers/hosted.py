@@ -181,12 +181,9 @@ class HostedModel(Provider):
         return body
 
     async def reply(self, request: Request, emit: Emit | None = None) -> Reply:
-        if self.slots is None:
-            return await self._attempt(request, emit)
-        async with self.slots:
-            return await self._attempt(request, emit)
-
-    async def _attempt(self, request: Request, emit: Emit | None) -> Reply:
+        if self.slots and asyncio.current_task() not in self.slots.holders:  # A run takes the slot itself.
+            async with self.slots:
+                return await HostedModel.reply(self, request, emit)
         stream = emit is not None if self.settings.stream is None else self.settings.stream
         if not self._loaded:
             await self._load()

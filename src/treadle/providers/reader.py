@@ -96,9 +96,9 @@ class Reader:
     def identify(self, id: object, model: object) -> None:
         """Keep the provider's names for the reply and for the model, if it gave them."""
         if id and type(id) is str:
-            self.id = id
+            self.id = clean(id)
         if model and type(model) is str:
-            self.model = model
+            self.model = clean(model)
 
     def say(self, text: str) -> None:
         self.text.append(text)
@@ -147,7 +147,7 @@ class Reader:
                 thinking, rest = self._markup.unshown(text)
                 self.show(ReasoningDelta, thinking)
                 self.show(TextDelta, rest)
-        return Reply(text, self.calls, usage, self.stop, reasoning, native, clean(self.id), clean(self.model))
+        return Reply(text, self.calls, usage, self.stop, reasoning, native, self.id, self.model)
 
 
 def checked(body: Any) -> Any:

@@ -138,7 +138,7 @@ class _Sorter:
         self._notes: dict[ev.Path, list[ev.Noted | ev.HandedOff]] = defaultdict(list)
 
     def apply(self, event: ev.Stored) -> None:
-        state = self._tree.state(event.path)
+        state = self._tree.states[event.path]
         length = len(state.conversation.messages)
         was_blocked = state.limited and state.limited.reason == "blocked"
         self._tree.apply(event)

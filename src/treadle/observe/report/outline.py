@@ -98,12 +98,12 @@ class Outline:
                 agent.limit = event.reason
             case ev.Planned():
                 items = {item.id: item for item in event.items}
-                for each in self.tree.state(event.path).open_calls:
+                for each in self.tree.states[event.path].open_calls:
                     if (call := self.calls[each.call.id]).item:
                         call.item = items.get(call.item.id, call.item)
             case _:
                 self._call(event)
-        if note := note_for(event, self.tree.state(event.path)):
+        if note := note_for(event, self.tree.states[event.path]):
             self._add(agent, note)
 
     def _request(self, agent: Agent, event: ev.Requested) -> None:
@@ -123,13 +123,13 @@ class Outline:
         self._attempts[event.request] = step
         self._close(event.request, event)
         step.reply, step.title = event.reply, "Closing turn"
-        if not self.tree.state(event.path).limited:
+        if not self.tree.states[event.path].limited:
             step.number = agent.steps = agent.steps + 1
             step.title = f"Step {step.number}"
         if event.request:
             step.usage, step.sent = step.usage + event.reply.usage, event.reply.usage
         step.calls = [Call(f"{step.id}-{at}", call) for at, call in enumerate(event.reply.tool_calls)]
-        items = {item.id: item for item in self.tree.state(event.path).plan or ()}
+        items = {item.id: item for item in self.tree.states[event.path].plan or ()}
         for each in step.calls:
             self.calls[each.call.id] = each
             each.item = items.get(each.call.id.rpartition("-")[2]) if each.call.name == "plan_item" else None
@@ -212,7 +212,7 @@ class Outline:
         self.points.append(Point(step, path, root.spending.total, agent.window, limits))
 
     def _step(self, agent: Agent, event: ev.Event, title: str) -> Step:
-        agent.entries.append(step := Step(f"s{event.seq}", title, self.tree.state(event.path).agent))
+        agent.entries.append(step := Step(f"s{event.seq}", title, self.tree.states[event.path].agent))
         self.steps.append(step)
         return step
 

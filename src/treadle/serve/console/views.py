@@ -58,7 +58,7 @@ def run(run: Run[Any], tab: str, ceiling: Limits, whole: bool) -> str:
     outline = Outline(run.events, now=time.time() if live else None)
     root = outline.tree.root
     rows = list(thread(outline)) if tab == "chat" else outline.root.entries
-    asking = [each.seq for each in outline.tree.attempts.values() if not each.path and each.purpose == "step"]
+    asking = [each.seq for each in root.attempts.values() if not each.path and each.purpose == "step"]
     return _render(
         "run.html",
         run=run,
