@@ -219,6 +219,11 @@ def test_a_store_whose_file_a_power_cut_emptied_mends_itself(folder, name):
     assert edit.old.startswith("100600")
 
 
+def test_more_files_than_a_pack_takes_are_all_kept(folder, monkeypatch):
+    monkeypatch.setattr("treadle.cli.undo.store.FILES_A_PACK", 2)
+    assert folder.changed("touch a b c d e") == ["a", "b", "c", "d", "e"]
+
+
 def test_a_folder_that_is_too_large_or_a_missing_git_is_said(folder, monkeypatch):
     monkeypatch.setattr(stores, "MAX_NEW_FILES", 2)
     with pytest.raises(CheckpointError, match=r"List the bulk in \.gitignore"):

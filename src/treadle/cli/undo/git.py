@@ -14,6 +14,11 @@ from treadle.core.errors import TreadleError
 
 SECONDS = 120
 _SETTINGS = "core.protectNTFS=false core.looseCompression=1 pack.compression=1 core.quotePath=false"
+_ENVIRONMENT = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "MALLOC_TRIM_THRESHOLD_": "8000000",  # Or glibc returns zlib's buffers to the system after every file.
+}
 _AS_THEY_ARE = "* -text -filter -ident -working-tree-encoding !eol !diff\n"
 
 
@@ -55,7 +60,7 @@ class Git:
                 input=b"".join(os.fsencode(line) + b"\0" for line in lines),
                 capture_output=True,
                 cwd=self.folder,
-                env=env | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"},
+                env=env | _ENVIRONMENT,
                 pass_fds=self._lock,
                 start_new_session=True,  # Ctrl-C stops the run, which still needs this checkpoint.
                 timeout=SECONDS,

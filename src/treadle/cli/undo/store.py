@@ -23,6 +23,8 @@ from treadle.tools.roots import hidden
 MAX_FILE_BYTES = 20_000_000
 MAX_NEW_FILES, MAX_NEW_BYTES = 200_000, 2_000_000_000
 """What one checkpoint may add. More than that is no project, but a home folder or a disk."""
+FILES_A_PACK = 5_000
+"""Git compares each file that it packs with all before it, so one large pack takes quadratic time."""
 KEPT_DAYS = 30
 _EMPTY_BLOB = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
 
@@ -196,9 +198,10 @@ class Store:
         replace(state, json.dumps(vars(now)).encode())
         if gone or unnoticed:
             git("update-index", "-z", "--force-remove", "--stdin", lines=gone | unnoticed)
-        if added:
-            packed = ["-c", "core.bigFileThreshold=1"] * (len(added) > 500)  # One pack, not a file for each.
-            git(*packed, "update-index", "-z", "--add", "--remove", "--replace", "--stdin", lines=added)
+        for start in range(0, len(added), FILES_A_PACK):
+            some = added[start : start + FILES_A_PACK]
+            packed = ["-c", "core.bigFileThreshold=1"] * (len(some) > 500)  # One pack, not a file for each.
+            git(*packed, "update-index", "-z", "--add", "--remove", "--replace", "--stdin", lines=some)
         reshaped = gone or any(path in seen for path in new)
         now.others = git.fields("ls-files", "--others", "--directory") if reshaped else listing.result()
         now.empty = [path for path in now.others if path.endswith("/") and _is_empty(self.folder / path)]
