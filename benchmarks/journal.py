@@ -9,6 +9,7 @@ A journal that is named must be one that can be filled with made-up runs.
 import argparse
 import asyncio
 import itertools
+import random
 import tempfile
 import time
 import uuid
@@ -80,6 +81,29 @@ async def under_a_budget(steps, location):
         print(f"A budget {name}: {cpu / steps:.2f} ms of CPU a step, {clock / steps:.2f} ms on the clock")
 
 
+class SlowModel(Model):
+    async def reply(self, request, emit=None):
+        await asyncio.sleep(random.uniform(2, 8))
+        return await super().reply(request, emit)
+
+
+async def crowd_under_a_budget(runs, location):
+    async with Journal(location) as journal:
+        for name, stored in {
+            "in memory": {},
+            "stored": {"journal": journal, "key": uuid.uuid4().hex},
+        }.items():
+            limits = Limits(budget=Budget(tokens=10**12, **stored))
+            agents = [
+                Agent(SlowModel(2), tools=[lookup], journal=journal, limits=limits) for _ in range(runs)
+            ]
+            ended, cpu, _ = await timed(asyncio.gather(*(each.run("Look it all up.") for each in agents)))
+            steps = sum(run.usage.steps for run in ended)
+            print(
+                f"{runs:,} live runs with a slow model, a budget {name}: {cpu / steps:.2f} ms of CPU a step"
+            )
+
+
 USERS = itertools.cycle(range(1000))
 
 
@@ -134,6 +158,7 @@ async def main():
         for steps in (200, 2000):
             await one_run(steps, options.journal or Path(folder, f"{steps}.db"))
         await under_a_budget(200, options.journal or Path(folder, "budget.db"))
+        await crowd_under_a_budget(1000, options.journal or Path(folder, "crowd.db"))
         if options.runs:
             await many_runs(options.runs, options.journal or Path(folder, "many.db"))
 

@@ -33,6 +33,11 @@ from treadle.runtime.slots import blocked_loops, wake
 
 POLL_SECONDS = 0.005, 0.2
 """The first and the longest pause before an attempt that waits for other processes' money asks again."""
+REST_SECONDS = 50e-6, 0.05
+"""The pause after a transaction, for each live agent and at most.
+
+A transaction reads every live agent's rows, so with many of them it pays to let changes gather.
+"""
 
 _log = logging.getLogger("treadle")
 
@@ -237,6 +242,8 @@ class StoredLedger(Ledger):
                         wake(waiter.answer, answer)
             for flush in flushes:
                 wake(flush)
+            if (rest := len(self._balance.held) * REST_SECONDS[0]) > 0.001:
+                time.sleep(min(rest, REST_SECONDS[1]))
 
     def _commit(self, work: _Round) -> dict[int, Any]:
         """The answers to waiters, by id. Without the database, nothing is granted."""
