@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, get_args
 
 from msgspec.structs import replace
 
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, LimitReached
 from treadle.core.events import Period, StoredBudget
 from treadle.core.text import clip
 from treadle.core.usage import Usage
@@ -78,7 +78,11 @@ class Budget(Ledger):
         return self._ledger.spent
 
     async def reserve(self, reservation: Reservation) -> None:
-        await self._ledger.reserve(reservation)
+        try:
+            await self._ledger.reserve(reservation)
+        except LimitReached as refusal:
+            refusal.budget = self.key or ""  # So the log tells a budget from the run's own ceiling.
+            raise
 
     def settle(self, reservation: Reservation, spent: Usage) -> None:
         self._ledger.settle(reservation, spent)

@@ -15,6 +15,7 @@ from treadle import Agent, Budget, ConfigError, Journal, JournalError, Limits, P
 from treadle.core.events import encode
 from treadle.journals import budgets
 from treadle.journals.processes import Process
+from treadle.observe import headroom
 from treadle.testing import Script, call, replay
 
 PRICE = Price(2.5, 10)
@@ -70,6 +71,15 @@ async def test_usage_is_that_of_one_key_wherever_it_was_spent(location):
 async def test_a_budget_in_memory_has_a_usage_too():
     run = await Agent(polite(), limits=Limits(budget=(budget := Budget(usd=1)))).run("Hi.")
     assert (await budget.usage()).usd == run.usage.usd
+
+
+@pytest.mark.parametrize(("own", "shared", "named"), [(1, 0.03, ""), (0.03, 1, None)])
+async def test_the_log_tells_a_budget_in_memory_from_the_runs_own_limit(own, shared, named):
+    limits = Limits(steps=500, usd=own, budget=Budget(usd=shared))
+    run = await Agent(endless(price=PRICE), tools=[calc], limits=limits).run("Count.")
+    [stop] = of_type(run, "limited")
+    assert (stop.reason, stop.budget) == ("usd", named)
+    assert ("usd" in headroom.raised(run)) == (named is None)
 
 
 async def test_tokens_are_a_ceiling(journal):

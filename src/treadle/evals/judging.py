@@ -43,11 +43,11 @@ class Grading:
 
     def limits(self, run: Run[Any]) -> Limits:
         """The judges get what the run has left of its ceilings."""
-        spent = [each.usage for each in self.judgements.values()]
+        spent = sum((each.usage for each in self.judgements.values()), run.usage)
         ceilings: dict[str, Any] = {
-            unit: max(0, left - sum(getattr(each, unit) or 0 for each in spent))
+            unit: max(0, limit - (getattr(spent, unit) or 0))
             for unit in ("usd", "tokens")
-            if (left := runs.left(run, unit)) is not None
+            if (limit := run._state.limits.get(unit)) is not None
         }
         return Limits(**ceilings, budget=self.budget)
 

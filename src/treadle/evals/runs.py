@@ -7,10 +7,8 @@ from typing import Any
 
 from treadle import Agent, Journal, Limits, ModelError, Run, RunFailed
 from treadle.evals.results import NoVerdict
-from treadle.events import Limited, Resumed, Started
+from treadle.events import Limited
 from treadle.history import Task
-from treadle.ports import Ledger
-from treadle.ports.limits import budget_of
 
 
 def in_journal(agent: Agent[Any], journal: Journal | None) -> Agent[Any]:
@@ -21,25 +19,17 @@ def in_journal(agent: Agent[Any], journal: Journal | None) -> Agent[Any]:
 
 async def finish(agent: Agent[Any], task: Task, id: str, limits: Limits | None, **options: Any) -> Run[Any]:
     """The run with this id once it has stopped. Raises `NoVerdict` if the agent had no fair chance."""
-    budget = budget_of(limits, agent.limits.budget)
     try:
         known = agent.journal and await _earlier(agent.journal, id)
-        if agent.journal and known and _starved(known, budget):  # The budget may have been raised since.
+        if agent.journal and known and _starved(known):  # The budget may have been raised since.
             if known.usage.tokens:
                 deps = {"deps": options["deps"]} if "deps" in options else {}
-                return _fair(await agent.resume(id, limits=limits, **deps), budget)
+                return _fair(await agent.resume(id, limits=limits, **deps))
             await agent.journal.delete(id)  # Afresh, since a resumed run is told that it had been stopped.
-        return _fair(await agent.run(task, id=id, limits=limits, **options), budget)
+        return _fair(await agent.run(task, id=id, limits=limits, **options))
     except RunFailed as failure:
         by_provider = isinstance(failure.__cause__, ModelError)
         raise NoVerdict("provider_failed" if by_provider else "error", str(failure), failure.run) from None
-
-
-def left(run: Run[Any], unit: str) -> float | None:
-    """What the run has not used of its own ceiling on `usd` or `tokens`."""
-    last = next(e for e in reversed(run.events) if isinstance(e, Started | Resumed) and not e.path)
-    limit = last.limits.get(unit)
-    return None if limit is None else max(0, limit - (getattr(run.usage, unit) or 0))
 
 
 async def _earlier(journal: Journal, id: str) -> Run[Any] | None:
@@ -49,22 +39,17 @@ async def _earlier(journal: Journal, id: str) -> Run[Any] | None:
         return None
 
 
-def _fair(run: Run[Any], budget: Ledger | None) -> Run[Any]:
-    if _starved(run, budget):
+def _fair(run: Run[Any]) -> Run[Any]:
+    if _starved(run):
         raise NoVerdict("out_of_budget", "The eval's budget was used up.", run)
     if run.status == "cancelled":
         raise NoVerdict("error", "The run was cancelled.", run)
     return run
 
 
-def _starved(run: Run[Any], budget: Ledger | None) -> bool:
+def _starved(run: Run[Any]) -> bool:
     """Whether the budget that all cases share stopped the run, and not the run's own ceiling."""
     if run.status != "limit" or run.reason not in ("usd", "tokens"):
         return False
     stop = next(each for each in reversed(run.events) if isinstance(each, Limited) and not each.path)
-    if stop.budget or not budget or budget.stored:
-        return bool(stop.budget)
-    # A budget in memory leaves no name in the log. It is the cause if the run's own ceiling had room for the
-    # next step, and after the first step also for the closing turn that is kept back.
-    own, needed = left(run, run.reason), stop.needed * (2 if run.usage.steps else 1)
-    return getattr(budget, run.reason) is not None and (own is None or own >= needed)
+    return stop.budget is not None

@@ -21,7 +21,7 @@ def raised(run: Run[Any]) -> dict[str, Any]:
     tree = Tree(run.events)
     used, stop = _spent(tree), tree.root.limited
     higher: dict[str, Any] = {}
-    if stop and stop.budget:  # No limit of the run raises a stored budget.
+    if stop and stop.budget is not None:  # No limit of the run raises a budget.
         return higher
     for name in ("steps", "seconds", "tokens", "usd"):
         limit, gone = tree.root.limits.get(name), used.get(name, 0)

@@ -112,7 +112,9 @@ def meters(outline: Outline) -> Iterator[Meter]:
             part = "last message" if outline.messages > 1 else "main agent"
             caption = f"of {show(limit)}" if counted == total else f"{show(counted)} of {show(limit)}, {part}"
             percent = round(100 * counted / limit) if counted < limit else 100
-            needed = stop.needed if (stop := outline.stop) and stop.reason == key and not stop.budget else 0
+            needed = (
+                stop.needed if (stop := outline.stop) and stop.reason == key and stop.budget is None else 0
+            )
             if key in ("usd", "tokens"):
                 needed += (getattr(worst, key) or 0) - total
             unspent = math.ceil(min(100 - percent, 100 * needed / limit)) if limit else 0
