@@ -6,7 +6,7 @@ import asyncio
 import json as jsonlib
 import math
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -244,6 +244,16 @@ async def _budget(agent: treadle.Agent[Any], store: treadle.Journal, name: str, 
     counted = {run.id for run in await store.runs(meta={"eval": name, "eval_total": "yes"})}
     before = sum(run.usage.usd or 0 for run in await store.runs(meta={"eval": name}) if run.id not in counted)
     return treadle.Budget(usd=max(0.0, usd - before), journal=store, key=f"eval:{name}")
+
+
+def outside_eval(meta: Mapping[str, Any], limits: treadle.Limits) -> tuple[dict[str, Any], treadle.Limits]:
+    """The meta and limits for a copy of a run that is no part of its eval, whose total may be used up."""
+    from treadle.ports.limits import named
+
+    if "eval_total" in meta:
+        limits = treadle.Limits(**named(limits), budget=None)  # type: ignore[arg-type]
+    marks = "eval", "eval_agent", "eval_case", "eval_total"
+    return {key: value for key, value in meta.items() if key not in marks}, limits
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from treadle.cli import demo as example
 from treadle.cli import inputs, pending, screen
 from treadle.cli.building import resolved
 from treadle.cli.config import NO_CONFIG, AgentConfig, stored_config
+from treadle.cli.evals import outside_eval
 from treadle.cli.loading import load_agent
 from treadle.cli.meta import Meta, to_store
 from treadle.cli.options import (
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
 
 Say = Annotated[str | None, Parameter(allow_leading_hyphen=True, help="A message to add.")]
 Trust = Annotated[bool, Parameter(help="Accept the stored flags of a run that someone else started.")]
-NOT_FORKED = "temporal", "eval", "eval_agent", "eval_case", "eval_total"
-"""The keys of meta that tie a run to a worker or an eval."""
 
 
 async def run(
@@ -178,16 +177,13 @@ async def fork(
     """
     from treadle.cli.driver import Driver
     from treadle.core.inputs import through_step
-    from treadle.ports.limits import named
 
     store, found = await locate(id, journal, config)
     kept = through_step(found.id, found.events, step)
     config = await resolved(stored_config(found, config.with_absolute_paths(), trust=trust))
     driver = Driver(config, store, limits.limits(), kept)
-    own = {key: value for key, value in found.meta.items() if key not in NOT_FORKED}
-    meta, given = own | config.meta() | config.place(), limits.limits()
-    if "eval_total" in found.meta:  # A fork is no part of the eval, whose total may be used up.
-        given = treadle.Limits(**named(given), budget=None)  # type: ignore[arg-type]
+    own, given = outside_eval(found.meta, limits.limits())
+    meta = {key: value for key, value in own.items() if key != "temporal"} | config.meta() | config.place()
     stream = treadle.Stream[Any](driver.agent._forker(found, step, say=say, meta=meta, limits=given))
     return await _drive(driver, stream, json, journal_flags(journal), kept)
 
