@@ -181,7 +181,7 @@ async def test_a_run_with_no_user_is_only_for_the_token(serve, desk, journal):
         assert {(await named.get(f"/runs/{id}")).status_code for id in ("program", "token")} == {404}
 
 
-@pytest.mark.parametrize("key", ["serve.user", "serve.tools", "temporal", "cli"])
+@pytest.mark.parametrize("key", ["serve.user", "serve.tools", "temporal", "cli", "cli_folder"])
 async def test_a_clients_meta_can_neither_set_nor_see_the_servers_own(serve, key):
     client = await serve(authenticate=by_header)
     client.service.meta = {key: "own"} if key == "cli" else {}

@@ -259,7 +259,7 @@ async def _again(until: float) -> None:
 
 
 def _public(meta: Mapping[str, Any]) -> dict[str, Any]:
-    own = ("temporal", "cli")
+    own = ("temporal", "cli", "cli_folder")
     return {key: value for key, value in meta.items() if key not in own and not key.startswith("serve.")}
 
 
