@@ -32,6 +32,7 @@ WITHOUT_ALL = {"treadle.tools.sandbox": ["available"]}
 # Without an underscore only because another part of treadle uses them. `Name()` is a constructor.
 INTERNAL = {
     *("AgentSpec()", "Context()", "Handle()", "Model()", "Run()", "Stream()", "Toolset()"),
+    *("Comparison()", "Report()", "Result()", "Budget.__aenter__"),
     *("Budget.stored", "Compaction.reader", "Journal.claim", "Memory.hook", "Memory.tools", "Price.worst"),
     *("Provider.slots", "Tool.spec", "save"),
     *("IMAGE_TOKENS", "Lease", "Ledger", "Reservation", "RunStatus", "Store"),

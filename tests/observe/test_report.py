@@ -202,7 +202,7 @@ async def test_an_edit_and_a_callers_result_say_who_did_what(show):
     locate = Tool("locate", "Where the user is.", {"type": "object", "properties": {}})
     agent = Agent(Script([[call("pay", amount=900), call("locate")], "Done."]), tools=[pay, locate])
     paused = await agent.run("Pay.", id="r 1")
-    page = await show(render(paused, resume_flags=["--journal", "my runs.db"]))
+    page = await show(render(paused, flags=["--journal", "my runs.db"]))
     resume = "treadle resume 'r 1' --journal 'my runs.db' --agent MODULE:NAME"
     assert await texts(page, ".commands pre") == [
         f"{resume} --approve call_1",

@@ -212,7 +212,7 @@ async def test_cors_is_off_until_asked_for(serve):
     assert (
         "access-control-allow-origin" not in (await (await serve()).options("/ag-ui", headers=asking)).headers
     )
-    client = await serve(hosts=["API.test"], origins=["https://app.test/"])
+    client = await serve(allow_hosts=["API.test"], allow_origins=["https://app.test/"])
     async with Client(client.url, None) as browser:
         assert (await browser.options("/ag-ui", headers=asking)).is_success
         assert (await browser.get("/runs", headers=asking)).status_code == 401

@@ -113,14 +113,14 @@ async def test_a_sub_agent_searches_for_itself_under_a_ceiling_that_all_the_sche
 )
 async def test_above_a_share_of_the_window(count, window, searches):
     model = Script(["Hello."], context_window=window)
-    await Agent(model, tools=[searchable(MANY[:count], above=0.1)]).run("Go")
+    await Agent(model, tools=[searchable(MANY[:count], trigger=0.1)]).run("Go")
     assert offered(model) == [["find_tools"] if searches else [each.name for each in MANY[:count]]]
 
 
-@pytest.mark.parametrize("above", [-1, 1, 10, "0.1", float("nan")])
-def test_a_share_that_is_none_is_refused(above):
+@pytest.mark.parametrize("trigger", [-1, 1, 10, "0.1", float("nan")])
+def test_a_share_that_is_none_is_refused(trigger):
     with pytest.raises(ConfigError, match="share of the context window"):
-        searchable([], above=above)
+        searchable([], trigger=trigger)
 
 
 SERVER = """
@@ -136,7 +136,7 @@ server.run()
 async def test_an_mcp_tool_is_found_by_its_new_name_and_replays_with_no_server():
     server = MCP([sys.executable, "-c", SERVER], name="depot")
     model = Script([find("depot parcel"), call("depot_track_parcel"), "Done."], context_window=8_000)
-    agent = Agent(model, tools=[searchable([PARCEL, REFUND, server], above=0.1)])
+    agent = Agent(model, tools=[searchable([PARCEL, REFUND, server], trigger=0.1)])
     run = await agent.run("Go")
     assert "depot_track_parcel" in run.messages[2].text
     assert run.messages[4].text == "In the depot." and "Ids are numbers." in model.requests[0].instructions

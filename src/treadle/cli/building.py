@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 RESULT_TOKENS = 12_000
 """The most of one result that the model is shown, however large its window. It can search the rest."""
-SEARCH_ABOVE = 0.1
+SEARCH_TRIGGER = 0.1
 """Added tools whose schemas take more of the window than this are found by search."""
 
 INSTRUCTIONS = (
@@ -177,7 +177,9 @@ def _tools(config: AgentConfig, toolkit: Toolkit | None) -> list[Any]:
     asks = config.mode == "read-only" or (config.mode == "ask" and not config.yes)
     added: list[Any] = [*map(load_tools, config.tools or ())]
     added += [mcp.servers(value, **{"approval": True} if asks else {}) for value in config.mcp or ()]
-    return built_in + (tools.searchable(added, above=SEARCH_ABOVE) if added and not config.code else added)
+    return built_in + (
+        tools.searchable(added, trigger=SEARCH_TRIGGER) if added and not config.code else added
+    )
 
 
 def _check(command: str, folder: Path) -> Any:

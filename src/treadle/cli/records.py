@@ -221,7 +221,7 @@ async def report(id: RunId, /, *, output: Output = None, journal: JournalPath = 
     from treadle.observe.report import render
 
     run = await find_run(open_journal(journal), id)
-    page = render(run, resume_flags=journal_flags(journal)).encode()
+    page = render(run, flags=journal_flags(journal)).encode()
     if output == "-":
         screen.write(page)
     else:

@@ -43,8 +43,8 @@ def create_app(
     deps: Callable[[Any], Any] | None = None,
     *,
     budget: Callable[[Any], Any] | None = None,
-    hosts: Iterable[str] = (),
-    origins: Iterable[str] = (),
+    allow_hosts: Iterable[str] = (),
+    allow_origins: Iterable[str] = (),
     max_body: int = MAX_BODY,
     max_live: int = MAX_LIVE,
     temporal: Client[Any] | None = None,
@@ -57,8 +57,8 @@ def create_app(
             Without it, a request needs `Authorization: Bearer $TREADLE_TOKEN`.
         deps: A function of the user's id, sync or async, that returns a run's deps.
         budget: A function of the user's id, sync or async, that returns their stored `Budget` or `None`.
-        hosts: The names by which the server may be reached, besides `localhost` and IP addresses.
-        origins: The other sites whose pages may call it, such as `"https://app.example.com"`.
+        allow_hosts: The names by which the server may be reached, besides `localhost` and IP addresses.
+        allow_origins: The other sites whose pages may call it, such as `"https://app.example.com"`.
         max_body: The most bytes in a request.
         max_live: The most runs that this process drives at a time.
         temporal: A client of the workers that are to drive the runs. Its journal is the server's.
@@ -103,9 +103,11 @@ def create_app(
     app.router.routes.append(Route("/mcp", _MCP()))
     app.include_router(console.router)
 
-    origins = [each.rstrip("/") for each in _strings(origins)]
+    origins = [each.rstrip("/") for each in _strings(allow_origins)]
     check = authenticate or by_token()
-    app.add_middleware(Gate, authenticate=check, hosts=_strings(hosts), origins=origins, max_body=max_body)
+    app.add_middleware(
+        Gate, authenticate=check, hosts=_strings(allow_hosts), origins=origins, max_body=max_body
+    )
     if origins:
         app.add_middleware(
             CORSMiddleware,

@@ -109,10 +109,10 @@ class Gate:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         name, own = _hostname(host), (request.scope.get("server") or [None])[0]
         if not (name and (name in self._hosts or name == own or _is_address(name) or "*" in self._hosts)):
-            raise Refused(403, "This Host is not served. Allow it with --allow-host, or hosts=.")
+            raise Refused(403, "This Host is not served. Allow it with --allow-host, or allow_hosts=.")
         same = origin is None or origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
         if not (same or origin in self._origins or "*" in self._origins):
-            raise Refused(403, "This Origin is not allowed. Allow it with --allow-origin, or origins=.")
+            raise Refused(403, "This Origin is not allowed. Allow it with --allow-origin, or allow_origins=.")
 
     async def _user(self, request: Request) -> User:
         try:

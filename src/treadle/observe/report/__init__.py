@@ -22,11 +22,11 @@ from treadle.observe.report.timeline import timeline
 __all__ = ["notebook", "render"]
 
 
-def render(run: Run[Any], *, resume_flags: Sequence[str] = ()) -> str:
+def render(run: Run[Any], *, flags: Sequence[str] = ()) -> str:
     """The whole report of a run of any status, as HTML. Write it as UTF-8.
 
     Args:
-        resume_flags: Added to each `treadle resume` on the page, such as `["--journal", path]`.
+        flags: Added to each `treadle resume` on the page, such as `["--journal", path]`.
     """
     outline, script = _outline(run), asset("page.js")
     return _template("page.html").render(
@@ -35,7 +35,7 @@ def render(run: Run[Any], *, resume_flags: Sequence[str] = ()) -> str:
         timeline=timeline(outline),
         charts=charts(outline),
         meters=meters(outline),
-        commands=commands(run, outline, resume_flags),
+        commands=commands(run, outline, flags),
         room=Room(run.events),
         sheet=asset("parts.css") + asset("page.css"),
         script=script,

@@ -29,29 +29,29 @@ DESCRIPTION = (
 
 
 def searchable(
-    tools: Any, *, above: float = 0, embedder: str | os.PathLike[str] | Embedder | None = None
+    tools: Any, *, trigger: float = 0, embedder: str | os.PathLike[str] | Embedder | None = None
 ) -> list[Any]:
     """For `tools=`: one tool, `find_tools(query)`. What it finds of these tools is offered from then on.
 
     Args:
         tools: Whatever `Agent(tools=...)` takes.
-        above: A share of the context window. If the schemas take no more, all are offered at once.
+        trigger: A share of the context window. If the schemas take no more, all are offered at once.
         embedder: To match by meaning too: a hub id or folder of an ONNX model, or a function from a list of
             texts to their vectors.
     """
-    if not isinstance(above, int | float) or not 0 <= above < 1:
-        raise ConfigError(f"above is a share of the context window, from 0 to below 1, not {above!r}.")
+    if not isinstance(trigger, int | float) or not 0 <= trigger < 1:
+        raise ConfigError(f"trigger is a share of the context window, from 0 to below 1, not {trigger!r}.")
     given = [*flatten(tools)]
     fixed = [each for each in given if isinstance(each, Tool)]
     toolsets = [each for each in given if not isinstance(each, Tool)]
-    if above and any(each.name == NAME for each in fixed):  # They bring a search of their own.
+    if trigger and any(each.name == NAME for each in fixed):  # They bring a search of their own.
         return given
     search = tool(
         partial(find_tools, Ranking(embedder_of(embedder))),
         name=NAME,
         description=" ".join([DESCRIPTION, _topics(fixed, toolsets)]).strip(),
         on_unknown="retry",
-        enabled=_Threshold(above).is_passed if above else True,
+        enabled=_Threshold(trigger).is_passed if trigger else True,
     )
     # A replay opens no toolset, so it could not weigh their tools. It takes this one as recorded too.
     return [_Opened([search]) if toolsets else search, *map(_hide, fixed), *map(_HiddenToolset, toolsets)]
