@@ -20,7 +20,7 @@ MUTATIONS = [
     (2, "Results join in another order", "core/state.py",
      "extend(reversed(results))", "extend(results)", ENGINE),
     (2, "A limit leaves calls without a result", "engine/review.py",
-     "for each in state.open_calls:", "for each in state.open_calls[1:]:", ENGINE),
+     "cut_short(state.open_calls,", "cut_short(state.open_calls[1:],", ENGINE),
     (3, "A request is sent before it is stored", "engine/attempt.py",
      "await scope.log.commit()", "pass", ENGINE),
     (3, "A tool starts before its start is stored", "engine/act.py",

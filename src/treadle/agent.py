@@ -394,8 +394,7 @@ def _run_id(given: str | None) -> str:
 
 def _storable(meta: Mapping[str, Any] | None) -> dict[str, Any]:
     try:
-        stored = msgspec.json.decode(msgspec.json.encode(dict(meta)), type=dict[str, Any]) if meta else {}
-        return dict(storable(stored))
+        return storable(msgspec.json.decode(msgspec.json.encode(dict(meta)))) if meta else {}
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(
             f"meta holds only what JSON can, up to {MAX_NESTING} levels deep: {error}"

@@ -340,18 +340,6 @@ Stored = (
 )
 
 
-def call_id_of(event: Stored) -> str | None:
-    """The id of the open call whose state the event changes."""
-    match event:
-        case CallStarted() | CallDeferred() | Decided():
-            return event.call_id
-        case ApprovalRequested():
-            return event.call.id
-        case CallEnded():
-            return event.result.call_id
-    return None
-
-
 encode = msgspec.json.Encoder().encode
 _decoder: msgspec.json.Decoder[Stored] = msgspec.json.Decoder(Stored)
 

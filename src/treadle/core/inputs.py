@@ -15,7 +15,6 @@ from treadle.core.errors import ConfigError
 from treadle.core.events import (
     FORMAT,
     AttemptFailed,
-    CallEnded,
     Decided,
     Ended,
     Numbers,
@@ -106,9 +105,7 @@ class RunInput:
             )
         if self.say:
             if tree.status != "paused" and not decisions:
-                events += [
-                    CallEnded(wording.interrupted(each.call, each.started)) for each in tree.root.open_calls
-                ]
+                events += wording.cut_short(tree.root.open_calls)
             events.append(Said(self.say, USER))
         elif goes_on:
             events.append(Said(User(wording.GO_ON), "resume"))
@@ -171,7 +168,7 @@ class RunInput:
                 )
         unnamed = Decided("", False, "The user wrote a new message instead.", self.by) if self.say else None
         return [
-            replace(decision, call_id=call_id, path=asked.path)
+            replace(decision, call_id=call_id, path=asked.path, parent=asked.parent)
             for call_id, asked in pending.items()
             if (decision := wishes.get(call_id, unnamed))
         ]

@@ -182,11 +182,6 @@ class State:
     def call(self, id: str) -> CallState | None:
         return self.calls.get(id) or self.inner_calls.get(id)
 
-    def parent_of(self, event: ev.Stored) -> str | None:
-        """The id of the call inside which an event of this agent happens."""
-        inner = self.inner_calls and self.inner_calls.get(ev.call_id_of(event) or "")
-        return inner.parent if inner else self.call_id
-
     @property
     def status(self) -> ev.Status:
         return self.ended.status if self.ended else "running"

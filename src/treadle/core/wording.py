@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from treadle.core.events import CallEnded
 from treadle.core.messages import Assistant, Cause, Message, ToolCall, ToolResult
-from treadle.core.state import State
+from treadle.core.state import CallState, State
 from treadle.core.text import clip
 
 _WHY = {
@@ -33,6 +34,7 @@ WITHHELD_REPLY = "The reply did not pass the agent's filters, and was withheld."
 UNCHECKED = "The message could not be checked. Send it again."
 WAITING = "[The task waits to be checked.]"
 EMPTIED = "[This message is empty.]"
+INTERRUPTED = "The run was interrupted"
 TIME_UP = "The time limit was reached (timeout)"
 
 
@@ -60,12 +62,17 @@ def failure(call: ToolCall, cause: Cause, message: str) -> ToolResult:
     return ToolResult(call.id, f"Error ({cause}): {message}", is_error=True, name=call.name, cause=cause)
 
 
-def interrupted(call: ToolCall, started: bool, cause: str = "The run was interrupted") -> ToolResult:
+def interrupted(call: ToolCall, started: bool, cause: str = INTERRUPTED) -> ToolResult:
     """The result of a call that will get no other."""
     if not started:
         return failure(call, "not_run", f"{cause} before this call started. It had no effect.")
     message = f"{cause} while this call ran. Its outcome is unknown: it may have taken effect."
     return failure(call, "unknown_outcome", f"{message} Check before you repeat it.")
+
+
+def cut_short(calls: Iterable[CallState], cause: str = INTERRUPTED) -> list[CallEnded]:
+    """The events that end these open calls."""
+    return [CallEnded(interrupted(each.call, each.started, cause), parent=each.parent) for each in calls]
 
 
 def signature(call: ToolCall, limit: int = 120) -> str:

@@ -16,7 +16,7 @@ from treadle.core.events import ApprovalRequested, CallDeferred, CallEnded, Call
 from treadle.core.messages import ToolCall, ToolResult, ToolSpec, storable_calls
 from treadle.core.state import CallState
 from treadle.core.text import clean, clip
-from treadle.core.wording import TIME_UP, edited, failure, interrupted, signature
+from treadle.core.wording import TIME_UP, cut_short, edited, failure, interrupted, signature
 from treadle.engine.scope import AgentScope
 from treadle.engine.think import context_of
 from treadle.ports import Paused, Tool
@@ -60,7 +60,7 @@ class _Call:
         self.scope, self.original = scope, original
         self.state = scope.state.calls.get(original.id) or scope.state.inner_calls[original.id]
         self.context = context_of(scope, call_id=original.id)
-        self.context._call = self.inner = _InnerCalls(scope, original.id)
+        self.context._call = _InnerCalls(scope, original.id)
         self.cancellation: asyncio.CancelledError | None = None  # Held back while a result goes to the log.
 
     async def settle(self) -> None:
@@ -70,7 +70,7 @@ class _Call:
         try:
             result = await self._through_hooks(0, call)
         except Paused as paused:
-            scope.record(paused.event)
+            scope.record(replace(paused.event, parent=self.state.parent))
             return
         except ToolError as error:
             result = error_result(call, error)
@@ -80,10 +80,10 @@ class _Call:
             result = result.replace(call_id=call.id, is_error=bool(result.is_error), name=call.name)
         if result.is_json and not self.state.parent:
             result = replace(result, is_json=False)
-        for each in self.inner.states() if scope.state.inner_calls else ():
-            if not each.result:
-                scope.record(CallEnded(interrupted(each.call, each.started, f"{call.name} ended")))
-        scope.record(CallEnded(result))
+        if scope.state.inner_calls:
+            for ended in cut_short([each for each in self._inner() if not each.result], f"{call.name} ended"):
+                scope.record(ended)
+        scope.record(CallEnded(result, parent=self.state.parent))
         if self.cancellation:
             raise self.cancellation
         if scope.state.calls or not scope.agent.nonblocking:  # Else the next request's write stores it too.
@@ -131,6 +131,11 @@ class _Call:
             finally:
                 del scope.locks[call.id]
 
+    def _inner(self) -> list[CallState]:
+        """The calls inside this one at any depth, the latest first."""
+        calls = reversed(self.scope.state.inner_calls.values())
+        return [each for each in calls if each.call.id.startswith(f"{self.original.id}.")]
+
     def _wait_for_earlier_calls(self) -> None:
         state, parent = self.scope.state, self.state.parent
         calls = (state.inner_calls if parent else state.calls).values()
@@ -145,14 +150,15 @@ class _Call:
         """The model must know what ran, or it would report what it had asked for."""
         notes = [
             edited(each.edit, signature(each.call) if each.parent else None)
-            for each in (self.state, *self.inner.states())
+            for each in (self.state, *self._inner())
             if each.edit is not None and each.edit != each.call.arguments and not self.state.parent
         ]
         return replace(result, text="\n".join([result.text, *notes])) if notes else result
 
     async def _run(self, tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> ToolResult:
         scope = self.scope
-        scope.record(CallStarted(call.id, call.name, None if call == self.original else call.arguments))
+        changed = None if call == self.original else call.arguments
+        scope.record(CallStarted(call.id, call.name, changed, parent=self.state.parent))
         await scope.log.commit()
         scope.clock.work(1)
         try:
@@ -229,11 +235,6 @@ class _InnerCalls:
         if not all(each.result for each in states):
             raise Paused(CallDeferred(self.parent))
         return [each.result for each in states if each.result]
-
-    def states(self) -> list[CallState]:
-        """With the calls inside those, which come first."""
-        calls = reversed(self.scope.state.inner_calls.values())
-        return [each for each in calls if each.call.id.startswith(f"{self.parent}.")]
 
     def _next(self, call: ToolCall) -> CallState:
         scope, made = self.scope, self.scope.state.inner_calls

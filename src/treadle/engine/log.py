@@ -46,7 +46,7 @@ class Log:
                 event,
                 seq=len(self.tree.events) + 1,
                 path=path,
-                parent=event.parent or self.tree.states[path].parent_of(event),
+                parent=event.parent or self.tree.states[path].call_id,
                 at=int(time.time() * 1000) / 1000,
                 elapsed=int(self.clock.now() * 1000) / 1000,
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.core import wording
 from treadle.core.errors import ConfigError
-from treadle.core.events import CallEnded, Ended, Limited, Said
+from treadle.core.events import Ended, Limited, Said
 from treadle.core.messages import User
 from treadle.core.moves import TRIES
 from treadle.core.state import BLOCKED, CONTINUATION, OUTPUT
@@ -89,8 +89,8 @@ def close(
         scope.record(_ending(scope))
         return
     cause = wording.TIME_UP if reason == "seconds" else "The run stopped"
-    for each in state.open_calls:
-        scope.record(CallEnded(wording.interrupted(each.call, each.started, cause)))
+    for ended in wording.cut_short(state.open_calls, cause):
+        scope.record(ended)
     nothing_to_say = state.awaits_message or (reason in ("tokens", "usd") and not state.spending.steps)
     wanted = (
         scope.agent.closing_turn and not nothing_to_say and reason not in ("refusal", "unverified", BLOCKED)

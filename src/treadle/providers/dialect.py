@@ -166,11 +166,11 @@ class Dialect:
         return Piece(message.role, _raw(items), _raw(later), tokens, turn.native)
 
     def tools(self, specs: Sequence[ToolSpec]) -> list[Raw]:
-        key = self._key
-        for spec in specs:
-            if key not in spec.__dict__:
-                spec.__dict__[key] = Raw(encode(self.tool(spec)))
-        return [spec.__dict__[key] for spec in specs]
+        return [spec.__dict__.get(self._key) or self._encode_tool(spec) for spec in specs]
+
+    def _encode_tool(self, spec: ToolSpec) -> Raw:
+        encoded = spec.__dict__[self._key] = Raw(encode(self.tool(spec)))
+        return encoded
 
     def answer_format(self, schema: Json | None) -> Raw | None:
         """`format`, encoded and kept, since a run asks for the same schema at every step."""

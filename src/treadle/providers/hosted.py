@@ -126,14 +126,17 @@ class HostedModel(Provider):
 
     def measure(self, request: Request) -> int:
         bounds = self.dialect.bounds
-        fitted = self._fitter.unchanged(request) or self._fitter.fit(request, self._window)
         hidden = bounds.hidden_for_tools if request.tools or request.output_schema else bounds.hidden
-        transcript = self.dialect.transcript(fitted.request.messages)
-        images = sum(piece.image_tokens for piece in transcript.pieces) if transcript.images else 0
-        size = len(encode(self._body(fitted, self._limit(request), True))) + hidden + images
+        if not (fitted := self._fitter.unchanged(request)):
+            hidden += self._attachment_tokens(fitted := self._fitter.fit(request, self._window))
+        return len(encode(self._body(fitted, self._limit(request), True))) + hidden
+
+    def _attachment_tokens(self, fitted: Fitted) -> int:
+        """What images and documents count for, less their bytes."""
+        tokens = sum(piece.image_tokens for piece in self.dialect.transcript(fitted.request.messages).pieces)
         for file in fitted.documents:
-            size += pdf_tokens(file, self.dialect.profile) - len(file.data) * 4 // 3
-        return size
+            tokens += pdf_tokens(file, self.dialect.profile) - len(file.data) * 4 // 3
+        return tokens
 
     def _valid(self, limit: int | None) -> int | None:
         return limit and max(min(limit, self.max_output_tokens or limit), self.dialect.bounds.least_output)
