@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import importlib
 import logging
 import os
@@ -219,7 +218,7 @@ class Agent(Generic[T]):
                     if summary.live or "temporal" in (run := await journal.get(summary.id)).meta:
                         continue
                     runner = self._resumer(run.id, deps=await call(deps, run) if deps else _NO_DEPS)
-                    runner.input = dataclasses.replace(runner.input, only_running=True)
+                    runner.input = msgspec.structs.replace(runner.input, only_running=True)
                     handles.append(await Handle[T](runner)._begun())
                 except (RunBusy, RunNotFound):  # Another process was quicker.
                     continue

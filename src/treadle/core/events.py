@@ -7,6 +7,7 @@ This is also the stored format. A field may be added with a default; any other c
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -341,9 +342,13 @@ Stored = (
 
 
 encode = msgspec.json.Encoder().encode
-_decoder: msgspec.json.Decoder[Stored] = msgspec.json.Decoder(Stored)
+
+
+@cache
+def _decoder() -> msgspec.json.Decoder[Stored]:
+    return msgspec.json.Decoder(Stored)  # Slow to build, and most runs need none.
 
 
 def decode(data: bytes | str) -> Stored:
     """The event that `encode` or `to_json` wrote. Raises `msgspec.DecodeError` for anything else."""
-    return _decoder.decode(data)
+    return _decoder().decode(data)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from treadle.core import wording
@@ -31,8 +30,7 @@ from treadle.core.state import BLOCKED, USER, Tree
 from treadle.core.text import clip
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunInput:
+class RunInput(Struct, frozen=True, kw_only=True):
     """`start` begins the run if it is new. `limits` are the agent's own, and `overrides` the caller's.
 
     `deps` says whether the caller passed any, and is `None` if it did not mention them. `filtered` says
@@ -82,7 +80,7 @@ class RunInput:
                 and not tree.root.conversation.messages[2:]
             ):
                 # The task was withheld only because its check did not end.
-                return dataclasses.replace(self, start=None, say=task, afresh=True).events(id, tree)
+                return replace(self, start=None, say=task, afresh=True).events(id, tree)
         decisions = self._decisions(id, tree)
         goes_on = self._goes_on(tree, limits)
         if not (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from os.path import commonprefix
 from typing import TypeVar
@@ -98,7 +97,7 @@ def _trial_scope(scope: AgentScope, first: Stored, message: User) -> AgentScope:
     assert isinstance(first, Started | Resumed)
     log = Log(Tree(), None, 0)
     log.clock = scope.clock
-    trial = AgentScope(scope.agent, dataclasses.replace(scope.run, log=log), scope.path)
+    trial = AgentScope(scope.agent, replace(scope.run, log=log), scope.path)
     state, real = trial.state, scope.state
     state.task, state.limits = message, first.limits
     state.conversation.extend(first.history if isinstance(first, Started) else real.conversation.messages)

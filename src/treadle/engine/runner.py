@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from treadle.core.errors import ConfigError, JournalError, RunBusy, TreadleError
 from treadle.core.events import Ended, Resumed, Started, Stored, StoredBudget
@@ -39,8 +40,7 @@ _unjournaled: dict[object, Runner] = {}
 _inside_run = ContextVar("inside_run", default=False)
 
 
-@dataclass(kw_only=True)
-class Runner:
+class Runner(Struct, kw_only=True, eq=False):
     """`seed` is the log to start from if the journal has none under this id.
 
     `trees` keeps the latest resumed runs, so that a conversation's next turn reads only what is new. With
@@ -56,7 +56,7 @@ class Runner:
     deps: Any = None
     budget: Ledger | None = None
     open_budget: Callable[[StoredBudget], Ledger] | None = None
-    trees: dict[str, Tree] = field(default_factory=dict)
+    trees: dict[str, Tree] = {}
     listener: Listener | None = None
     outlives_task: bool = False
     run: Run[Any] | None = None

@@ -12,6 +12,8 @@ from contextlib import AsyncExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
+from msgspec import Struct, field
+
 from treadle.core.errors import LimitReached
 from treadle.core.events import Delta, Path, Stored
 from treadle.core.messages import Reply, Request, ToolSpec, User
@@ -31,8 +33,7 @@ CLOSING_SHARE, CLOSING_SECONDS = 0.15, 30.0
 """The time that is kept back for a closing turn: this share of the limit, up to so many seconds."""
 
 
-@dataclasses.dataclass
-class RunScope:
+class RunScope(Struct):
     """What all agents of a run share. `stack` closes its models and toolsets when the run ends."""
 
     id: str
@@ -40,8 +41,8 @@ class RunScope:
     deps: Any
     run_agent: Callable[[AgentScope, AgentSpec, User, str, float | None], Awaitable[Run[Any]]]
     inbox: Inbox
-    stack: AsyncExitStack = dataclasses.field(default_factory=AsyncExitStack)
-    entered: set[int] = dataclasses.field(default_factory=set)  # The `id` of each model that is open.
+    stack: AsyncExitStack = field(default_factory=AsyncExitStack)
+    entered: set[int] = set()  # The `id` of each model that is open.
 
     async def enter(self, model: Provider) -> None:
         with nullcontext() if model.timed_entry else self.log.clock.queued():

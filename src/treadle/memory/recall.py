@@ -15,8 +15,8 @@ from treadle.core.text import clean
 from treadle.embedder import Embedder
 from treadle.memory.store import Store
 from treadle.memory.tables import Recollection, Transaction
-from treadle.runtime.extras import extra
 from treadle.runtime.forks import fork_safe_lock
+from treadle.runtime.imports import extra
 from treadle.runtime.keys import redact
 from treadle.words import keywords
 

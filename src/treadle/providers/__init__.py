@@ -11,6 +11,7 @@ from treadle.ports import Provider
 from treadle.ports.price import Price
 from treadle.providers.prices import as_price
 from treadle.providers.services import SERVICES
+from treadle.runtime.imports import without_gc
 from treadle.runtime.slots import Slots
 
 if TYPE_CHECKING:
@@ -76,9 +77,10 @@ def load_model(
 
 
 def _http_class(prefix: str, model: str, base_url: str | None, window: int | None) -> type[HttpModel]:
-    from treadle.providers import endpoint
-    from treadle.providers.http import HttpModel
-    from treadle.providers.markup import may_write_markup
+    with without_gc():
+        from treadle.providers import endpoint
+        from treadle.providers.http import HttpModel
+        from treadle.providers.markup import may_write_markup
 
     service = SERVICES[prefix]
     if prefix == "ollama":

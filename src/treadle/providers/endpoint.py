@@ -41,11 +41,13 @@ def is_hosted(url: URL) -> bool:
     return any(URL(row.url).host == url.host for row in SERVICES.values() if not row.self_hosted)
 
 
+def is_local(url: URL) -> bool:
+    return url.host in ("localhost", "::1") or (url.host or "").startswith("127.")
+
+
 def is_unfamiliar(url: URL) -> bool:
     """Whether a server is neither on this machine nor in the table."""
-    host = url.host or ""
-    local = host in ("localhost", "::1") or host.startswith("127.")
-    return not local and not is_hosted(url)
+    return not (is_local(url) or is_hosted(url))
 
 
 def secrets(url: URL) -> list[str]:

@@ -127,7 +127,7 @@ class HttpModel(HostedModel):
 
     def look_up(self) -> tuple[Price | None, int | None]:
         long_cache = "1h" in str(self.settings.fields.get("cache_control"))
-        url = f"{self._origin}{self._base.path}"
+        url = "" if endpoint.is_local(self._base) else f"{self._origin}{self._base.path}"
         return prices.look_up(self.dialect.model, self._service.catalogue, url, long_cache)
 
     async def __aenter__(self) -> Self:

@@ -23,7 +23,7 @@ from treadle.providers.failures import failure
 from treadle.providers.hosted import MAX_REPLY_BYTES, HostedModel, pass_on, too_large
 from treadle.providers.reader import Reader, decode
 from treadle.providers.settings import Settings
-from treadle.runtime.extras import extra
+from treadle.runtime.imports import extra
 
 _SECRET_NAME = re.compile(r"(api_key|secret|access_key|token)$", re.I)
 

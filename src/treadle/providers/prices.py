@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
 from treadle.ports.price import Price
-
-if TYPE_CHECKING:
-    from genai_prices.data_snapshot import DataSnapshot
+from treadle.runtime.imports import without_gc
 
 
 def as_price(value: Any) -> Price | None:
@@ -41,9 +38,13 @@ def look_up(
     """A model's price and window, at the service that `url` belongs to or else at `catalogue`. Offline."""
     if not catalogue:
         return None, None
-    snapshot = _snapshot()
-    with suppress(LookupError):
-        catalogue = snapshot.find_provider(None, None, url).id
+    with without_gc():
+        from genai_prices.data_snapshot import get_snapshot
+
+        snapshot = get_snapshot()
+    if url:
+        with suppress(LookupError):
+            catalogue = snapshot.find_provider(None, None, url).id
     try:
         _, entry = snapshot.find_provider_model(model, None, catalogue, None)
     except LookupError:
@@ -52,19 +53,6 @@ def look_up(
     now = datetime.now(UTC)
     hourly = [_convert(vars(entry.get_prices(now.replace(hour=hour))), long_cache) for hour in range(24)]
     return max(hourly, key=lambda price: price.output if price else 0), entry.context_window
-
-
-def _snapshot() -> DataSnapshot:
-    """Loading makes no garbage, but so many objects that it would set off a full collection."""
-    if collecting := gc.isenabled():
-        gc.disable()
-    try:
-        from genai_prices.data_snapshot import get_snapshot
-
-        return get_snapshot()
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _convert(rates: dict[str, Any], long_cache: bool) -> Price | None:

@@ -5,8 +5,6 @@ import ssl
 import sys
 from functools import lru_cache
 
-import truststore
-
 
 def client_context() -> ssl.SSLContext:
     """The first call reads the certificates, which blocks."""
@@ -15,6 +13,8 @@ def client_context() -> ssl.SSLContext:
 
 @lru_cache(maxsize=1)
 def _context(*variables: str | None) -> ssl.SSLContext:
+    import truststore
+
     # On Linux the store is OpenSSL's own file, which truststore would parse again for every connection:
     # 50 ms each, on the event loop.
     in_a_file = sys.platform == "linux" and ssl.get_default_verify_paths().cafile

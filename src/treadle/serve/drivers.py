@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import itertools
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec.structs import replace
 
 from treadle.agent import Agent
 from treadle.core.errors import RunBusy, RunNotFound, TreadleError
@@ -104,7 +105,7 @@ class Local:
                 "See whether a tool ends its process, then resume the run."
             )
         runner = prepared[0]._resumer(run.id, deps=prepared[1])
-        runner.input = dataclasses.replace(runner.input, only_running=True)
+        runner.input = replace(runner.input, only_running=True)
         await self._begin(runner)
         return True
 

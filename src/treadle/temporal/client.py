@@ -8,11 +8,10 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Generic, Self, TypeVar
 
-from msgspec import structs
+from msgspec.structs import replace
 from temporalio.client import WorkflowFailureError, WorkflowHandle
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -308,13 +307,13 @@ async def _with_message_waiting(lease: Lease, events: list[Stored], after: int) 
     """The events without the user's message, which goes to the run's inbox: only a worker can check it."""
     first, *rest = events
     if isinstance(first, Started):
-        message, first = first.task, structs.replace(first, task=User(wording.WAITING))
+        message, first = first.task, replace(first, task=User(wording.WAITING))
     elif isinstance(last := events[-1], Said) and last.by == USER:
         message, rest = last.message, rest[:-1]
     else:
         return events
     await in_thread(lease.post, Said(message, USER, f"after-{after}"))
-    return [structs.replace(first, waiting=True), *rest]
+    return [replace(first, waiting=True), *rest]
 
 
 def _sendable(limits: Limits | None) -> Limits | None:

@@ -8,9 +8,10 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from treadle.agent import Agent
 from treadle.budget import as_recorded, reopened

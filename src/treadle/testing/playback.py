@@ -112,8 +112,7 @@ class _Replayed(Run[T]):
         return self
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _RecordedInput(RunInput):
+class _RecordedInput(RunInput, frozen=True, kw_only=True):
     """Takes the run up as it was then. Of the limits only `steps` holds: the others are in the recording."""
 
     recorded: Sequence[ev.Stored]

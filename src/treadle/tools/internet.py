@@ -17,7 +17,7 @@ from treadle.core.errors import ConfigError, ToolError
 from treadle.core.text import clip
 from treadle.ports import Tool
 from treadle.runtime import tls
-from treadle.runtime.extras import extra
+from treadle.runtime.imports import extra
 from treadle.runtime.threads import in_thread
 from treadle.tools import media
 from treadle.tools.function import tool

@@ -11,7 +11,7 @@ from treadle.core.errors import ConfigError, TreadleError
 from treadle.journals.databases.base import RETRY_SECONDS, Connection, Database, Mode, Request, Schema, T
 from treadle.journals.databases.queues import WorkQueue
 from treadle.runtime import keys
-from treadle.runtime.extras import extra
+from treadle.runtime.imports import extra
 
 # A client that freezes inside a transaction must not keep its locks.
 _BEGIN = "BEGIN ISOLATION LEVEL {}; SET LOCAL idle_in_transaction_session_timeout = '5s'"

@@ -17,7 +17,7 @@ from treadle.core.errors import ConfigError, ModelError
 from treadle.core.usage import Usage
 from treadle.providers.local import weights
 from treadle.providers.local.prompt import Turn
-from treadle.runtime.extras import extra
+from treadle.runtime.imports import extra
 
 TURN_TOKENS = 12
 """What a chat template is assumed to add to each turn, at most."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.ports import ConfigError, Tool, Toolset
-from treadle.runtime.extras import extra
+from treadle.runtime.imports import extra
 from treadle.tools.function import flatten
 
 
