@@ -33,7 +33,7 @@ MUTATIONS = [
     (5, "An open attempt takes nothing from a ledger", "engine/ledgers.py",
      "usage := asked.usage", "usage := _NOTHING", ENGINE),
     (5, "An attempt that a crash cut off is free", "core/inputs.py",
-     "attempt.reserved, path", "None, path", ENGINE),
+     "lost.reserved, path", "None, path", ENGINE),
     (6, "Compaction changes the conversation", "core/view.py",
      "shown[position] = replace(self.messages", "messages[position] = replace(self.messages", ENGINE),
     (7, "A former owner may write", "journals/leases.py", "if not tables.renew(self.epoch, self._seconds):",

@@ -15,9 +15,9 @@ import msgspec
 
 from treadle import assembly
 from treadle.budget import as_recorded, reopened
-from treadle.core.errors import ConfigError, RunBusy, RunNotFound, require_function
+from treadle.core.errors import ConfigError, RunBusy, RunNotFound
 from treadle.core.events import Said, Started, Stored
-from treadle.core.inputs import RunInput, through_step
+from treadle.core.inputs import RunInput
 from treadle.core.messages import MAX_NESTING, Message, storable
 from treadle.core.run import Run
 from treadle.core.state import Tree
@@ -28,7 +28,7 @@ from treadle.engine.runner import Runner, observers
 from treadle.guards import Compaction, Verify
 from treadle.guards.verify import Check
 from treadle.handle import GRACE_SECONDS, Handle, live
-from treadle.history import Task, as_user, conversation
+from treadle.history import Task, as_user, conversation, through_step
 from treadle.observe.logs import log_progress
 from treadle.ports import Hook, Ledger, Model, Tool
 from treadle.ports.agent import AgentSpec, Instructions
@@ -37,6 +37,7 @@ from treadle.runtime.keys import redact
 from treadle.runtime.threads import call, run_sync
 from treadle.stream import Stream
 from treadle.tools.function import Options, tool
+from treadle.validation.functions import require_function
 from treadle.validation.output import Output
 
 if TYPE_CHECKING:

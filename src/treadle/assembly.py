@@ -9,11 +9,12 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from treadle.core.errors import ConfigError, require_function
+from treadle.core.errors import ConfigError
 from treadle.core.messages import Reply, Request
 from treadle.guards import Compaction, Guardrail, LimitNotice, Stuck, Verify, reader
 from treadle.ports import AgentSpec, AgentTool, Emit, Hook, Limits, Model, Provider, Tool, Toolset
 from treadle.tools.function import flatten
+from treadle.validation.functions import require_function
 from treadle.validation.output import Output
 
 H = TypeVar("H", bound=Hook)

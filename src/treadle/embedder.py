@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ConfigError
+from treadle.lazy import extra
 from treadle.runtime.forks import fork_safe_lock
-from treadle.runtime.imports import extra
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 256

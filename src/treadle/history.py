@@ -1,4 +1,4 @@
-"""Earlier messages, from anywhere, made into a conversation that every provider accepts."""
+"""What a run starts from: a task, earlier messages from anywhere, or the first steps of another run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from treadle.core import wording
 from treadle.core.errors import ConfigError
+from treadle.core.events import Ended, Replied, Stored
 from treadle.core.messages import Assistant, File, Image, Message, ToolCall, ToolResult, User, with_unique_ids
+from treadle.core.state import Tree
 
 Task = str | User | Sequence[str | Image | File]
 
@@ -115,3 +117,20 @@ def _file(fields: Mapping[str, Any]) -> File:
 def _image(url: str) -> Image:
     media_type, inline, data = url.removeprefix("data:").partition(";base64,")
     return Image(base64.b64decode(data), media_type) if inline else Image(url=url)
+
+
+def through_step(id: str, events: Sequence[Stored], step: int) -> Sequence[Stored]:
+    """The log up to the end of a step of the run's own agent, results included. Step 0 is the task alone."""
+    tree, steps = Tree(), 0
+    for count, event in enumerate(events):
+        if steps == step and count and not (tree.root.calls or tree.root.awaits_message):
+            done = next(
+                (each for each in events[count:] if not each.path and isinstance(each, Ended | Replied)), None
+            )
+            answered = tree.root.draft.reply and isinstance(done, Ended) and done.status == "done"
+            return events[: done.seq if answered and done else count]
+        steps += isinstance(event, Replied) and not event.path and not tree.root.limited
+        tree.apply(event)
+    if steps != step:
+        raise ConfigError(f"Run {id} has {steps} steps, so step must be from 0 to {steps}, not {step!r}.")
+    return events

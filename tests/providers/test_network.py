@@ -15,9 +15,8 @@ from yarl import URL
 
 from tests.providers.protocols import CHAT
 from tests.providers.server import Answer, Server
-from treadle import ConfigError, ModelError, Request, User, load_model
+from treadle import ConfigError, ModelError, Request, User, load_model, tls
 from treadle.providers.proxies import proxy_for
-from treadle.runtime import tls
 
 ASK = Request([User("Hello")])
 

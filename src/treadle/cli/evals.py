@@ -33,8 +33,9 @@ from treadle.cli.options import (
 )
 from treadle.cli.outcome import FAILED, LIMIT
 from treadle.cli.settings import configured
-from treadle.core.errors import ConfigError, NoOutput, require_function
+from treadle.core.errors import ConfigError, NoOutput
 from treadle.runtime import threads
+from treadle.validation.functions import require_function
 
 if TYPE_CHECKING:
     from treadle.evals import Case, Report, Result

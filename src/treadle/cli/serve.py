@@ -25,7 +25,7 @@ from treadle.cli.loading import load_agent, load_object
 from treadle.cli.options import NO_LIMITS, JournalPath, LimitFlags, open_journal
 from treadle.cli.settings import configured
 from treadle.core.errors import ConfigError
-from treadle.runtime.imports import extra
+from treadle.lazy import extra
 
 _SERVER = Group("Server", sort_key=0)
 

@@ -176,7 +176,7 @@ async def fork(
         step: The last step to keep. 0 keeps only the task.
     """
     from treadle.cli.driver import Driver
-    from treadle.core.inputs import through_step
+    from treadle.history import through_step
 
     store, found = await locate(id, journal, config)
     kept = through_step(found.id, found.events, step)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, Literal
+from typing import Literal
 
 from treadle.core.usage import Usage
 
@@ -103,15 +102,3 @@ class ModelError(TreadleError):
 
 def wrong_type(source: str, value: object, needed: str) -> TypeError:
     return TypeError(f"{source} returned {type(value).__name__}, where a treadle.{needed} is needed.")
-
-
-def require_function(given: Any, preamble: str, *names: str) -> None:
-    """Refuse now what could not be called with these arguments in the middle of a run."""
-    try:
-        inspect.signature(given).bind(*names)
-    except ValueError:
-        pass  # A built-in, whose signature is not known.
-    except TypeError:
-        name = getattr(given, "__name__", "")
-        shown = f"{name}{inspect.signature(given)}" if callable(given) else repr(given)
-        raise ConfigError(f"{preamble} a function of ({', '.join(names)}), not {shown}.") from None

@@ -232,7 +232,8 @@ class Limited(Event, frozen=True, tag="limited"):
     """The agent must stop. `prompt` asks for the closing turn; without one there is none.
 
     `detail` gives the figures, for people. `needed` is the dollars or tokens, whichever `reason` names, that
-    the next step could have cost. `budget` is the key of the stored budget that could not pay them.
+    the next step could have cost. `budget` is the key of the `Budget` that could not pay them, or empty for
+    one in memory.
     """
 
     reason: str

@@ -4,30 +4,19 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from treadle.core import events as ev
 from treadle.core import wording
 from treadle.core.errors import ConfigError
-from treadle.core.events import (
-    FORMAT,
-    AttemptFailed,
-    Decided,
-    Ended,
-    Numbers,
-    Replied,
-    Resumed,
-    Said,
-    Started,
-    Stored,
-    StoredBudget,
-    encode,
-)
 from treadle.core.messages import User
-from treadle.core.state import BLOCKED, USER, Tree
+from treadle.core.state import BLOCKED, USER, State, Tree
 from treadle.core.text import clip
+
+_WAITS_FOR = {"result": "its result: pass results=", "approval": "approval: pass approve= or edit="}
 
 
 class RunInput(Struct, frozen=True, kw_only=True):
@@ -38,14 +27,14 @@ class RunInput(Struct, frozen=True, kw_only=True):
     `budget` is the stored budget of the agent, the caller or the `Run` object, as `budget_from` says.
     """
 
-    limits: Numbers
-    overrides: Numbers
+    limits: ev.Numbers
+    overrides: ev.Numbers
     shares_budget: bool = False
-    budget: StoredBudget | None = None
+    budget: ev.StoredBudget | None = None
     budget_from: Literal["agent", "caller", "run"] = "agent"
     deps: bool | None = None
-    start: Started | None = None
-    decisions: Sequence[Decided] = ()
+    start: ev.Started | None = None
+    decisions: Sequence[ev.Decided] = ()
     by: str | None = None
     say: User | None = None
     afresh: bool = False
@@ -53,118 +42,81 @@ class RunInput(Struct, frozen=True, kw_only=True):
     filtered: bool = False
     only_running: bool = False
 
-    def events(self, id: str, tree: Tree) -> list[Stored]:
+    def events(self, id: str, tree: Tree) -> list[ev.Stored]:
         """The first events to record. An empty list means that there is nothing to do."""
-        overrides = tree.root.overrides | self.overrides
-        limits, deps = self.limits | overrides, bool(self.deps)
-        budget = self._budget(tree.root.budget)
-        if self.only_running and tree.status != "running":
+        state, start, overrides = tree.root, self.start, tree.root.overrides | self.overrides
+        terms: dict[str, Any] = {"limits": self.limits | overrides, "overrides": overrides}
+        terms |= {"deps": bool(self.deps), "budget": self._budget(state.budget), "format": ev.FORMAT}
+        if self.only_running and state.status != "running":
             return []
-        if self.start and not tree.events:
-            start = replace(
-                self.start, fingerprint=_fingerprint(id, self.start.task) if self.filtered else ""
-            )
+        if start and not tree.events:
             return [
-                replace(start, limits=limits, overrides=overrides, deps=deps, format=FORMAT, budget=budget)
+                replace(start, fingerprint=_fingerprint(id, start.task) if self.filtered else "", **terms)
             ]
-        if self.start and isinstance(first := tree.events[0], Started):
-            task = self.start.task
-            if first.fingerprint != _fingerprint(id, task) if first.fingerprint else first.task != task:
-                raise ConfigError(
-                    f"Run {id} exists with another task ({clip(first.task.text, 60)!r}). "
-                    "Use a new id, or resume(id, say=...) to go on with that run."
-                )
-            if (
-                first.blocked
-                and tree.status in ("failed", "cancelled")
-                and not tree.root.conversation.messages[2:]
-            ):
+        broke_off = state.status in ("failed", "cancelled")
+        if start and isinstance(first := tree.events[0], ev.Started):
+            _require_same_task(id, first, start.task)
+            if first.blocked and broke_off and not state.conversation.messages[2:]:
                 # The task was withheld only because its check did not end.
-                return replace(self, start=None, say=task, afresh=True).events(id, tree)
-        decisions = self._decisions(id, tree)
-        goes_on = self._goes_on(tree, limits)
-        if not (
-            self.say
-            or decisions
-            or goes_on
-            or self.forked_from
-            or tree.status in ("running", "failed", "cancelled")
-        ):
+                return replace(self, start=None, say=start.task, afresh=True).events(id, tree)
+        decisions, goes_on = self._decisions(id, tree), self._goes_on(state, terms["limits"])
+        if not (self.say or decisions or goes_on or self.forked_from or broke_off or not state.ended):
             return []
-        blocked = bool(tree.root.limited and tree.root.limited.reason == BLOCKED)
-        afresh = self.say is not None and (self.afresh or tree.status == "done" or blocked)
-        events: list[Stored] = [
-            Resumed(limits, overrides, afresh, self.forked_from, deps, FORMAT, budget=budget),
+        blocked = bool(state.limited and state.limited.reason == BLOCKED)
+        afresh = self.say is not None and (self.afresh or state.status == "done" or blocked)
+        events: list[ev.Stored] = [
+            ev.Resumed(afresh=afresh, forked_from=self.forked_from, **terms),
             *decisions,
         ]
-        for seq, attempt in tree.root.attempts.items():
-            events.append(
-                AttemptFailed(seq, "interrupted", "The process ended.", attempt.reserved, path=attempt.path)
-            )
+        for seq, lost in state.attempts.items():
+            events += [ev.AttemptFailed(seq, "interrupted", wording.LOST, lost.reserved, path=lost.path)]
         if self.say:
-            if tree.status != "paused" and not decisions:
-                events += wording.cut_short(tree.root.open_calls)
-            events.append(Said(self.say, USER))
+            if state.status != "paused" and not decisions:
+                events += wording.cut_short(state.open_calls)
+            events.append(ev.Said(self.say, USER))
         elif goes_on:
-            events.append(Said(User(wording.GO_ON), "resume"))
+            events.append(ev.Said(User(wording.GO_ON), "resume"))
         return events
 
-    def _budget(self, recorded: StoredBudget | None) -> StoredBudget | None:
+    def _budget(self, recorded: ev.StoredBudget | None) -> ev.StoredBudget | None:
         """A run keeps its stored budget until the caller names another. The agent may change its limits."""
         given = self.budget
         if self.budget_from != "agent":
             override = self.budget_from == "caller" or bool(recorded and recorded.override)
             return given and replace(given, override=override)
-        if recorded is None or (
-            given and replace(given, usd=recorded.usd, tokens=recorded.tokens) == recorded
-        ):
-            return given
-        return recorded
+        same = given and recorded and replace(given, usd=recorded.usd, tokens=recorded.tokens) == recorded
+        return given if same or recorded is None else recorded
 
-    def _goes_on(self, tree: Tree, limits: Numbers) -> bool:
+    def _goes_on(self, state: State, limits: ev.Numbers) -> bool:
         """Whether a run that reached a limit has room again."""
-        state = tree.root
-        if (
-            not state.limited
-            or state.limited.reason == BLOCKED
-            or state.spending.steps >= (limits["steps"] or 0)
-        ):
+        reason = state.limited.reason if state.limited else None
+        if reason is None or reason == BLOCKED or state.spending.steps >= (limits["steps"] or 0):
             return False
-        reason = state.limited.reason
         if reason in limits:
             old, new = state.limits.get(reason), limits[reason]
             raised = old is not None and (new is None or new > old)
-            by_budget = reason in ("tokens", "usd") and (
-                old is None or self.shares_budget or bool(tree.root.budget)
-            )
-            return raised or (by_budget and not self.start)
-        return tree.status == "limit" and not self.start
+            has_budget = old is None or self.shares_budget or bool(state.budget)
+            return raised or (reason in ("tokens", "usd") and has_budget and not self.start)
+        return state.status == "limit" and not self.start
 
-    def _decisions(self, id: str, tree: Tree) -> list[Decided]:
+    def _decisions(self, id: str, tree: Tree) -> list[ev.Decided]:
         pending = {asked.call.id: asked for asked in tree.root.pending()}
         wishes = {each.call_id: each for each in self.decisions}
-        made = {each.call_id: each for each in tree.events if isinstance(each, Decided)} if wishes else {}
+        made = {each.call_id: each for each in tree.events if isinstance(each, ev.Decided)} if wishes else {}
         for call_id, wish in wishes.items():
             asked, before = pending.get(call_id), made.get(call_id)
-            fits = asked and (not wish.approved or bool(wish.result) == (asked.needs == "result"))
-            if fits:
+            if asked and (not wish.approved or bool(wish.result) == (asked.needs == "result")):
                 continue
             if before and _substance(before) == _substance(wish):  # Saying the same twice is harmless.
                 pending.pop(call_id, None)
-            elif asked:
-                advice = (
-                    "its result: pass results="
-                    if asked.needs == "result"
-                    else "approval: pass approve= or edit="
-                )
-                raise ConfigError(f"The call {call_id!r} of run {id} waits for {advice}, or deny it.")
-            else:
-                how = "differently" if before and before.approved == wish.approved else "the other way"
-                why = f"was decided {how} already" if before else "is not pending"
-                raise ConfigError(
-                    f"The call {call_id!r} of run {id} {why}. Pending: {sorted(pending) or 'none'}."
-                )
-        unnamed = Decided("", False, "The user wrote a new message instead.", self.by) if self.say else None
+                continue
+            call = f"The call {call_id!r} of run {id}"
+            if asked:
+                raise ConfigError(f"{call} waits for {_WAITS_FOR[asked.needs]}, or deny it.")
+            how = "differently" if before and before.approved == wish.approved else "the other way"
+            why = f"was decided {how} already" if before else "is not pending"
+            raise ConfigError(f"{call} {why}. Pending: {sorted(pending) or 'none'}.")
+        unnamed = ev.Decided("", False, wording.SAID_INSTEAD, self.by) if self.say else None
         return [
             replace(decision, call_id=call_id, path=asked.path, parent=asked.parent)
             for call_id, asked in pending.items()
@@ -172,27 +124,18 @@ class RunInput(Struct, frozen=True, kw_only=True):
         ]
 
 
-def _substance(decided: Decided) -> object:
+def _require_same_task(id: str, first: ev.Started, task: User) -> None:
+    if first.fingerprint != _fingerprint(id, task) if first.fingerprint else first.task != task:
+        raise ConfigError(
+            f"Run {id} exists with another task ({clip(first.task.text, 60)!r}). "
+            "Use a new id, or resume(id, say=...) to go on with that run."
+        )
+
+
+def _substance(decided: ev.Decided) -> object:
     return decided.approved, decided.arguments, decided.result
 
 
 def _fingerprint(id: str, task: User) -> str:
     """Enough to notice another task under the same id, and too little to tell what a filter took out."""
-    return hashlib.sha256(encode([id, task])).hexdigest()[:4]
-
-
-def through_step(id: str, events: Sequence[Stored], step: int) -> Sequence[Stored]:
-    """The log up to the end of a step of the run's own agent, results included. Step 0 is the task alone."""
-    tree, steps = Tree(), 0
-    for count, event in enumerate(events):
-        if steps == step and count and not (tree.root.calls or tree.root.awaits_message):
-            done = next(
-                (each for each in events[count:] if not each.path and isinstance(each, Ended | Replied)), None
-            )
-            answered = tree.root.draft.reply and isinstance(done, Ended) and done.status == "done"
-            return events[: done.seq if answered and done else count]
-        steps += isinstance(event, Replied) and not event.path and not tree.root.limited
-        tree.apply(event)
-    if steps != step:
-        raise ConfigError(f"Run {id} has {steps} steps, so step must be from 0 to {steps}, not {step!r}.")
-    return events
+    return hashlib.sha256(ev.encode([id, task])).hexdigest()[:4]

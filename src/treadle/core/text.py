@@ -23,3 +23,7 @@ def clip(text: str, limit: int, gap: str = " … ") -> str:
 def head(text: str, size: int) -> str:
     """As much of the start of `text` as fits in `size` bytes."""
     return text[:size].encode()[:size].decode(errors="ignore")
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -34,6 +34,8 @@ WITHHELD_REPLY = "The reply did not pass the agent's filters, and was withheld."
 UNCHECKED = "The message could not be checked. Send it again."
 WAITING = "[The task waits to be checked.]"
 EMPTIED = "[This message is empty.]"
+LOST = "The process ended."
+SAID_INSTEAD = "The user wrote a new message instead."
 INTERRUPTED = "The run was interrupted"
 TIME_UP = "The time limit was reached (timeout)"
 
@@ -52,10 +54,6 @@ def closing(reason: str) -> str:
 def edited(arguments: object, inner_call: str | None) -> str:
     which = f"the arguments of {inner_call}" if inner_call else "this call's arguments"
     return f"[A person changed {which} to {msgspec.json.encode(arguments).decode()}.]"
-
-
-def partial(reason: str) -> str:
-    return f"[Partial answer: {why(reason)}.]"
 
 
 def failure(call: ToolCall, cause: Cause, message: str) -> ToolResult:

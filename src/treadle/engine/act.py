@@ -201,9 +201,8 @@ class _Call:
             if not decided.approved:
                 reason = f" Reason: {decided.reason}" if decided.reason else ""
                 return failure(call, "denied", f"A person denied this call, so it did not run.{reason}")
-            if call == (
-                asked.call if decided.arguments is None else replace(asked.call, arguments=decided.arguments)
-            ):
+            approved = asked.call.arguments if decided.arguments is None else decided.arguments
+            if call == replace(asked.call, arguments=approved):
                 return None
         elif callable(tool.approval):
             try:

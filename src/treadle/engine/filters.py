@@ -12,7 +12,7 @@ from treadle.core import wording
 from treadle.core.errors import LimitReached
 from treadle.core.events import AttemptFailed, Consulted, Limited, Resumed, Said, Started, Stored, TextDelta
 from treadle.core.messages import Reply, Request, User
-from treadle.core.state import BLOCKED, USER, Spending, Tree
+from treadle.core.state import BLOCKED, Spending, Tree
 from treadle.core.text import clean
 from treadle.engine.log import Log
 from treadle.engine.retries import consult
@@ -27,9 +27,8 @@ async def filtered_message(scope: AgentScope, event: M) -> M:
     verdict = await _verdict(scope, "input", message.text) if event.blocked is None else message.text
     if isinstance(verdict, Block):
         return _withheld(event, verdict.message)
-    return (
-        event if verdict == message.text else _with(event, message.replace(text=verdict or wording.EMPTIED))
-    )
+    changed = verdict != message.text
+    return _with(event, message.replace(text=verdict or wording.EMPTIED)) if changed else event
 
 
 async def filtered_reply(scope: AgentScope, request: Request) -> Reply:
@@ -56,7 +55,7 @@ async def filtered_reply(scope: AgentScope, request: Request) -> Reply:
 
 def unchecked(scope: AgentScope, events: Sequence[Stored]) -> list[Stored]:
     """An agent's opening events, as they may be recorded if its filters have not seen the message in them."""
-    given = _opening_message(events) if scope.filters["input"] else None
+    given = _opening_message(scope, events)
     return [_withheld(given, wording.UNCHECKED) if given and each is given else each for each in events]
 
 
@@ -68,8 +67,7 @@ async def record_opening(
     The filters work on a log of their own, whose events follow the message. So the message is stored in one
     write with the events before it, and no crash leaves a run that has begun and lacks its task.
     """
-    given = _opening_message(events) if scope.filters["input"] else None
-    if given is None:
+    if (given := _opening_message(scope, events)) is None:
         for event in events:
             scope.log.record(event, event.path)
         return
@@ -102,9 +100,7 @@ def _trial_scope(scope: AgentScope, first: Stored, message: User) -> AgentScope:
     state.task, state.limits = message, first.limits
     state.conversation.extend(first.history if isinstance(first, Started) else real.conversation.messages)
     if isinstance(first, Resumed) and not first.afresh:
-        state.spending = Spending(
-            own=real.spending.total, total=real.spending.total, before=real.spending.before
-        )
+        state.spending = Spending(real.spending.total, real.spending.total, before=real.spending.before)
     return trial
 
 
@@ -122,12 +118,12 @@ async def _verdict(scope: AgentScope, side: Side, text: str) -> str | Block:
     return text
 
 
-def _opening_message(events: Sequence[Stored]) -> Started | Said | None:
-    for event in events:
-        if (isinstance(event, Started) and not event.waiting) or (
-            isinstance(event, Said) and event.by == USER
-        ):
-            return event
+def _opening_message(scope: AgentScope, events: Sequence[Stored]) -> Started | Said | None:
+    """The event that has the user's message, if the agent filters those."""
+    for event in events if scope.filters["input"] else ():
+        match event:
+            case Started(waiting=False) | Said(by="user"):
+                return event
     return None
 
 

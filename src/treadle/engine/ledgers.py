@@ -107,7 +107,7 @@ class Ceiling(Balance, Ledger):
             new_run = reservation.new_run and reservation.owner not in self.held
             waiter = _Waiter(new_run, next(self._tickets), reservation, blocked_loops.get(), answer)
             heapq.heappush(self._queue, waiter)
-            self._serve(waiter)
+            self._serve()
         try:
             refusal = await answer
         except asyncio.CancelledError:
@@ -138,7 +138,7 @@ class Ceiling(Balance, Ledger):
             self.exchange(self.held.pop(owner, _NOTHING), _NOTHING)
             self._serve()
 
-    def _serve(self, caller: _Waiter | None = None) -> None:
+    def _serve(self) -> None:
         """Answer the waiters in order, up to the first that has to go on waiting."""
         while self._queue:
             waiter = self._queue[0]
@@ -150,7 +150,7 @@ class Ceiling(Balance, Ledger):
                     self._reserved[waiter.reservation] = outcome, loop
                 elif self._may_get_more(waiter):
                     return
-                waiter.answer.set_result(refusal) if waiter is caller else wake(waiter.answer, refusal)
+                wake(waiter.answer, refusal)
             heapq.heappop(self._queue)
 
     def _may_get_more(self, waiter: _Waiter) -> bool:

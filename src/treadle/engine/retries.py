@@ -40,14 +40,11 @@ async def consult(scope: AgentScope, request: Request) -> Reply:
             if error.feedback:
                 asked = request.replace(messages=[*request.messages, User(error.feedback)])
         # The view is cut to fit the first model, or a fallback once there is no other to try.
-        overflows = [
-            errors[-1]
-            for errors in failures.values()
-            if errors[-1].kind == "overflow" and not errors[-1].adjusted
-        ]
+        latest = [errors[-1] for errors in failures.values()]
+        overflows = [each for each in latest if each.kind == "overflow" and not each.adjusted]
         if overflows and len(failures) in (1, len(set(models))):
             raise overflows[0]
-    *earlier, last = latest = [errors[-1] for errors in failures.values()]
+    *earlier, last = latest
     if earlier:
         last.args = ("; then ".join(map(str, latest)),)
         last.retryable = any(each.retryable for each in latest)

@@ -92,9 +92,8 @@ def close(
     for ended in wording.cut_short(state.open_calls, cause):
         scope.record(ended)
     nothing_to_say = state.awaits_message or (reason in ("tokens", "usd") and not state.spending.steps)
-    wanted = (
-        scope.agent.closing_turn and not nothing_to_say and reason not in ("refusal", "unverified", BLOCKED)
-    )
+    final = reason in ("refusal", "unverified", BLOCKED)
+    wanted = scope.agent.closing_turn and not (nothing_to_say or final)
     scope.record(Limited(reason, wording.closing(reason) if wanted else None, detail, needed, budget))
 
 
@@ -121,13 +120,9 @@ def _ending(scope: AgentScope) -> Ended:
         with suppress(ValueError):
             return Ended("limit", reason, output.read(text)[0], "json" if output.schema else "text")
     if reason != "refusal" or not text.strip():
-        headline = f"Stopped because {wording.why(reason)}. {state.limited.detail}".strip()
-        # A digest quotes results, which no filter has seen.
-        text = (
-            headline
-            if scope.filters["output"]
-            else wording.digest(state, headline, 1_200 if scope.path else 4_000)
-        )
+        text = f"Stopped because {wording.why(reason)}. {state.limited.detail}".strip()
+        if not scope.filters["output"]:  # A digest quotes results, which no filter has seen.
+            text = wording.digest(state, text, 1_200 if scope.path else 4_000)
         # Words beside a call may be an answer, or only its preamble.
         if calling and state.draft.text.strip():
             text = f"{state.draft.text.strip()}\n\n{text}"

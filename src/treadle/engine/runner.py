@@ -6,7 +6,6 @@ import asyncio
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,7 +26,7 @@ from treadle.engine.scope import AgentScope, RunScope
 from treadle.engine.subagent import run_agent
 from treadle.ports import AgentSpec, Lease, Ledger, Store
 from treadle.runtime.keys import redact
-from treadle.runtime.slots import blocked_loops
+from treadle.runtime.slots import blocked_loops, call_on
 
 Observer = Callable[[str, Tree], Watcher | None]
 
@@ -107,9 +106,7 @@ class Runner(Struct, kw_only=True, eq=False):
         """From any thread: make the run end as cancelled, and return as usual."""
         self._wanted_to_stop = True
         if task := self._task:
-            with suppress(RuntimeError):  # Its event loop has closed.
-                here = asyncio._get_running_loop() is task.get_loop()
-                self._stop() if here else task.get_loop().call_soon_threadsafe(self._stop)
+            call_on(task.get_loop(), self._stop)
 
     def _stop(self) -> None:
         if self._task and not self._told_to_stop:
@@ -147,10 +144,8 @@ class Runner(Struct, kw_only=True, eq=False):
         except Exception as error:
             if not log.recorded or isinstance(error, JournalError | RunBusy):
                 raise
-            cause = redact(
-                clean(str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}")
-            )
-            log.record(Ended("failed", error=cause))
+            kind = "" if isinstance(error, TreadleError) else f"{type(error).__name__}: "
+            log.record(Ended("failed", error=(cause := redact(clean(f"{kind}{error}")))))
             if isinstance(error, ConfigError):
                 raise
             raise RunFailed(cause, run) from error
@@ -163,22 +158,19 @@ class Runner(Struct, kw_only=True, eq=False):
 
     async def _take_up(self, scope: AgentScope, events: Sequence[Stored], may_queue: bool) -> None:
         """Check all that can be checked, and only then write."""
-        assert isinstance(events[0], Started | Resumed)
-        seconds, usd = events[0].limits["seconds"], events[0].limits["usd"]
-        if events[0].budget and self.open_budget and self.run:
-            ledger = self.open_budget(events[0].budget)
+        first = events[0]
+        assert isinstance(first, Started | Resumed)
+        if first.budget and self.open_budget and self.run:
+            ledger = self.open_budget(first.budget)
             self.budget = self.run._budget = await scope.run.stack.enter_async_context(ledger)
-        self.agent.require_prices(usd, self.budget)
+        self.agent.require_prices(first.limits["usd"], self.budget)
         if scope.state.had_deps and self.input.deps is None:
             advice = "Deps are never stored: pass deps= again, or deps=None if the run needs them no more."
             warnings.warn(
                 f"Run {self.id} was started with deps, and is resumed without. {advice}", stacklevel=5
             )
-        start = (
-            scope.clock.now()
-            if isinstance(events[0], Resumed) and events[0].afresh
-            else scope.state.spending.since
-        )
+        afresh, seconds = isinstance(first, Resumed) and first.afresh, first.limits["seconds"]
+        start = scope.clock.now() if afresh else scope.state.spending.since
         if await scope.open(math.inf if seconds is None else start + seconds) and not self.input.say:
             require_tools(self.id, scope.state, scope.tools)
         check_edits(scope.state, scope.tools, events)

@@ -32,6 +32,8 @@ from treadle.runtime.threads import CANCEL_SECONDS
 CLOSING_SHARE, CLOSING_SECONDS = 0.15, 30.0
 """The time that is kept back for a closing turn: this share of the limit, up to so many seconds."""
 
+_log = logging.getLogger("treadle")
+
 
 class RunScope(Struct):
     """What all agents of a run share. `stack` closes its models and toolsets when the run ends."""
@@ -57,9 +59,7 @@ async def _leave(model: Provider, *exc: object) -> None:
         async with asyncio.timeout(CANCEL_SECONDS):
             await model.__aexit__(*exc)
     except Exception as error:
-        logging.getLogger("treadle").warning(
-            "The model %s did not close: %s", model.name, redact(repr(error))
-        )
+        _log.warning("The model %s did not close: %s", model.name, redact(repr(error)))
 
 
 class AgentScope:
@@ -136,7 +136,7 @@ class AgentScope:
     def limit(self, budget: Ledger | None, start: float, parent: AgentScope | None, may_queue: bool) -> None:
         """Put the limits of the state in force, within those of the parent. Time counts from `start`."""
         state = self.state
-        seconds, tokens, usd = (state.limits.get(name) for name in ("seconds", "tokens", "usd"))
+        seconds, tokens, usd = map(state.limits.get, ("seconds", "tokens", "usd"))
         end = math.inf if seconds is None else start + seconds
         if parent and parent.work_until < end:
             start = self.clock.now()
@@ -148,10 +148,10 @@ class AgentScope:
         if budget and budget not in ledgers:
             ledgers.insert(0, budget)
         if tokens is not None or usd is not None:
-            spent = Usage(
-                input_tokens=int(state.spending.of_task("tokens")), usd=state.spending.of_task("usd")
+            spent = state.spending.of_task
+            ledgers.insert(
+                0, Ceiling(tokens, usd, Usage(input_tokens=int(spent("tokens")), usd=spent("usd")))
             )
-            ledgers.insert(0, Ceiling(tokens, usd, spent))
         self.account = Account(ledgers, state, may_queue) if ledgers else None
 
     @property

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import Agent, ConfigError, Journal, JournalError, Limits, NoOutput, Run, RunBusy
-from treadle.core.errors import require_function
 from treadle.core.text import clean, clip
 from treadle.evals import runs
 from treadle.evals.cases import Case, digest, fingerprint, identified
@@ -23,6 +22,7 @@ from treadle.evals.results import NoVerdict, Outcome, Result
 from treadle.ports.limits import budget_of, named
 from treadle.runtime import threads
 from treadle.runtime.keys import redact
+from treadle.validation.functions import require_function
 
 PASS_MARK = 0.5
 NAME_CHARACTERS = 100

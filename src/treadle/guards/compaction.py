@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treadle.core.text import byte_length, clip
+from treadle.core.text import byte_length, clip, plural
 from treadle.core.view import weight
 from treadle.core.wording import signature
 from treadle.events import (
@@ -172,7 +172,7 @@ class Compaction(Hook):
         notice = f"[Earlier steps are left out. {reader.NAME} can search all their results.]"
         summary = "\n\n".join(filter(None, (notice, quoted(said, int(QUOTED * window * BYTES)), notes)))
         verb = "Summarised" if notes != shape.notes else "Dropped"
-        text = f"{verb} {_count(start - shape.start, 'old message')}."
+        text = f"{verb} {plural(start - shape.start, 'old message')}."
         context.record(Compacted(text, start=start, summary=summary, notes=notes))
 
 
@@ -253,7 +253,7 @@ def _shorten(context: Context, shape: _Shape, start: int, limit: int) -> None:
             gap = f"\n[… cut from {len(result.text):,} characters. {_how(result)} …]\n"
             shown[at] = shortened(result.text, limit, gap)
     if shown:
-        context.record(Compacted(f"Shortened {_count(len(shown), 'result')} to head and tail.", shown))
+        context.record(Compacted(f"Shortened {plural(len(shown), 'result')} to head and tail.", shown))
 
 
 def _mask(context: Context, end: int) -> None:
@@ -264,7 +264,7 @@ def _mask(context: Context, end: int) -> None:
         ):
             shown[at] = f"[Set aside. {_how(result)}]"
     if shown:
-        context.record(Compacted(f"Masked {_count(len(shown), 'old result')}.", shown))
+        context.record(Compacted(f"Masked {plural(len(shown), 'old result')}.", shown))
 
 
 async def _summary(context: Context, old: Sequence[Message], window: int) -> str | None:
@@ -292,7 +292,3 @@ async def _summary(context: Context, old: Sequence[Message], window: int) -> str
 
 def _how(result: ToolResult) -> str:
     return f'{reader.NAME}(call_id="{result.call_id}") reads or searches all of it.'
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

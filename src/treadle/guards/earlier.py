@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from treadle.core.regex import regex
 from treadle.core.text import byte_length, clip
+from treadle.lazy import regex
 
 _SENTENCE_END = regex(r"(?<=[.!?。])\s+|\n")
 _RULE = regex(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from treadle.core.errors import require_function
 from treadle.ports import Block, ConfigError, Context, Filter, Side
 from treadle.runtime import threads
+from treadle.validation.functions import require_function
 
 Verdict = str | Block | None
 Check = Callable[[str, Context], Verdict | Awaitable[Verdict]]

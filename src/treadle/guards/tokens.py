@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from treadle.core.regex import regex
 from treadle.core.text import byte_length, clip
+from treadle.lazy import regex
 
 BYTES = 4
 """To a token of prose. Numbers, hashes and tables have as few as 1.5."""

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from treadle.core.errors import LimitReached, require_function
+from treadle.core.errors import LimitReached
 from treadle.core.events import CallEnded, Checked, Limited, Noted, Said, Stored
 from treadle.core.state import USER
 from treadle.core.text import clean, clip
 from treadle.ports import Context, Hook, Say, Stop
 from treadle.runtime.keys import redact
 from treadle.runtime.threads import call
+from treadle.validation.functions import require_function
 
 Check = Callable[[Any, Context], Any]
 

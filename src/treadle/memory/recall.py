@@ -13,10 +13,10 @@ from typing import Any
 from treadle.core.errors import ConfigError
 from treadle.core.text import clean
 from treadle.embedder import Embedder
+from treadle.lazy import extra
 from treadle.memory.store import Store
 from treadle.memory.tables import Recollection, Transaction
 from treadle.runtime.forks import fork_safe_lock
-from treadle.runtime.imports import extra
 from treadle.runtime.keys import redact
 from treadle.words import keywords
 

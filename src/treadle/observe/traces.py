@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from treadle.core.errors import ConfigError
 from treadle.engine.runner import Observer, observers
-from treadle.runtime.imports import extra
+from treadle.lazy import extra
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider

@@ -10,13 +10,14 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from treadle.core.errors import ConfigError, require_function
+from treadle.core.errors import ConfigError
 from treadle.core.events import ApprovalRequested, CallDeferred
 from treadle.core.messages import ToolCall, ToolResult, ToolSpec
 from treadle.core.text import clean
 from treadle.ports.invoke import invoke
 from treadle.runtime import threads
 from treadle.validation.arguments import checked_against
+from treadle.validation.functions import require_function
 
 
 class Paused(BaseException):

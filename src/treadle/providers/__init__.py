@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.errors import ConfigError
+from treadle.lazy import without_gc
 from treadle.ports import Provider
 from treadle.ports.price import Price
 from treadle.providers.prices import as_price
 from treadle.providers.services import SERVICES
-from treadle.runtime.imports import without_gc
 from treadle.runtime.slots import Slots
 
 if TYPE_CHECKING:

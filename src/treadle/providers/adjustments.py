@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from treadle.core.messages import Request
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers.attachments import has_pillow
 from treadle.providers.profiles import EFFORTS, SAMPLING, Profile
 from treadle.providers.reader import Json

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 
 Schemas = Mapping[str, dict[str, Any]]
 """The parameters of each offered tool, by its name."""

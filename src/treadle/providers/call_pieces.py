@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.messages import ToolCall
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers.call_formats import raw_decode
 
 Offered = Callable[[str], bool]

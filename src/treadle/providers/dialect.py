@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from treadle.core.messages import Assistant, File, Image, Message, Native, Request, ToolResult, ToolSpec, User
-from treadle.core.regex import regex
 from treadle.core.text import clean
+from treadle.lazy import regex
 from treadle.providers.adjustments import Adjustment
 from treadle.providers.bounds import LEAST_THINKING, Bounds
 from treadle.providers.profiles import Profile, profile_of

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from treadle.core.errors import ErrorKind, ModelError
-from treadle.core.regex import regex
+from treadle.lazy import regex
 
 _OVERFLOW = regex(
     r"context_length_exceeded|context_window_exceeded|exceed_context_size|too_many_prompt_tokens"

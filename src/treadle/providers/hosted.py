@@ -14,9 +14,9 @@ from msgspec.structs import force_setattr, replace
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Reply, Request
-from treadle.core.regex import regex
 from treadle.core.text import clean, clip
 from treadle.core.usage import Usage
+from treadle.lazy import regex
 from treadle.ports import Emit, Provider
 from treadle.ports.price import Price
 from treadle.providers.adjustments import adjustment, without

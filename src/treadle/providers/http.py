@@ -17,6 +17,7 @@ from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 from yarl import URL
 
+from treadle import tls
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.messages import Reply
 from treadle.ports import Emit
@@ -30,7 +31,6 @@ from treadle.providers.reader import MISSHAPEN, Json, Reader, checked, decode
 from treadle.providers.services import SERVICES
 from treadle.providers.settings import Settings
 from treadle.providers.sse import EventParser, LineParser
-from treadle.runtime import tls
 from treadle.runtime.deadlines import seconds_left
 
 CONNECT_SECONDS = 30.0

@@ -15,6 +15,7 @@ from yarl import URL
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Reply
+from treadle.lazy import extra
 from treadle.ports import Emit
 from treadle.ports.price import Price
 from treadle.providers import endpoint, prices
@@ -23,7 +24,6 @@ from treadle.providers.failures import failure
 from treadle.providers.hosted import MAX_REPLY_BYTES, HostedModel, pass_on, too_large
 from treadle.providers.reader import Reader, decode
 from treadle.providers.settings import Settings
-from treadle.runtime.imports import extra
 
 _SECRET_NAME = re.compile(r"(api_key|secret|access_key|token)$", re.I)
 

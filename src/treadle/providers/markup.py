@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from treadle.core.messages import Request, StopReason, ToolCall
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers.text_calls import TextCalls, offered_name
 from treadle.providers.thinking import ThinkSplitter, split
 

@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
+from treadle.lazy import without_gc
 from treadle.ports.price import Price
-from treadle.runtime.imports import without_gc
 
 
 def as_price(value: Any) -> Price | None:

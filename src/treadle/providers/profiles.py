@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.ports import IMAGE_TOKENS
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

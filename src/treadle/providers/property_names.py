@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers.schemas import Schema, named, resolve, rewrite
 
 _UNFIT = regex(r"[^A-Za-z0-9_.-]")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 
 MOST_QUOTES = 32
 """A reply that has quoted markup so often is about markup. Looking no further keeps the time linear."""

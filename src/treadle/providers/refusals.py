@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Assistant, File, Image, Request, ToolSpec
-from treadle.core.regex import regex
 from treadle.core.text import byte_length
 from treadle.documents import page_count, text_of
+from treadle.lazy import regex
 from treadle.providers import attachments, schemas
 from treadle.providers.dialect import encode, inline
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from treadle.core.messages import Request, ToolResult, ToolSpec
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers import schemas
 from treadle.providers.adjustments import Adjustment
 from treadle.providers.dialect import EMPTY, encode

@@ -8,7 +8,7 @@ from collections.abc import Container
 from functools import cached_property
 
 from treadle.core.messages import Request, ToolCall, ToolResult
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers import call_formats
 from treadle.providers.call_formats import TAGS, Schemas, any_of, plain_name, skip_between
 from treadle.providers.quoting import MOST_QUOTES, announces_calls, in_code, introduces_a_quote

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 from treadle.providers.quoting import MOST_QUOTES, in_code
 
 _BLOCKS = {

@@ -3,7 +3,7 @@
 import os
 import re
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 
 _SECRET_NAME = regex(
     r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)|^PGPASSWORD$|^TREADLE_JOURNAL$", re.I

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -14,18 +15,15 @@ blocked_loops: ContextVar[tuple[asyncio.AbstractEventLoop, ...]] = ContextVar("b
 """The event loops that are blocked in a `run_sync` call, of which the current task is a part."""
 
 
+def call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
+    """From any thread: call `function` on this event loop, at once if it is the present one."""
+    with suppress(RuntimeError):  # The loop has closed.
+        function() if loop is asyncio._get_running_loop() else loop.call_soon_threadsafe(function)
+
+
 def wake(future: asyncio.Future[Any], value: object = None) -> None:
     """Resolve a future from any thread, unless it was cancelled or its loop has closed."""
-    with suppress(RuntimeError):
-        if (loop := future.get_loop()) is asyncio._get_running_loop():
-            _resolve(future, value)
-        else:
-            loop.call_soon_threadsafe(_resolve, future, value)
-
-
-def _resolve(future: asyncio.Future[Any], value: object) -> None:
-    if not future.done():
-        future.set_result(value)
+    call_on(future.get_loop(), lambda: None if future.done() else future.set_result(value))
 
 
 class Slots:

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from treadle.runtime.forks import in_forked_child
-from treadle.runtime.slots import Slots, blocked_loops, wake
+from treadle.runtime.slots import Slots, blocked_loops, call_on, wake
 
 T = TypeVar("T")
 
@@ -190,7 +190,6 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     try:
         return job.result()
     except KeyboardInterrupt:
-        with suppress(RuntimeError):
-            loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks()])
+        call_on(loop, lambda: [task.cancel() for task in asyncio.all_tasks()])
         job.join(CANCEL_SECONDS)
         raise

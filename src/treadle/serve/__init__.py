@@ -1,6 +1,6 @@
 """An agent behind HTTP: its runs, and the protocols that front ends speak."""
 
-from treadle.runtime.imports import extra
+from treadle.lazy import extra
 
 with extra("serve"):
     from treadle.serve.app import create_app

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from treadle.agent import Agent
-from treadle.core.errors import ConfigError, TreadleError, require_function
+from treadle.core.errors import ConfigError, TreadleError
 from treadle.core.text import clip
 from treadle.journals import Journal
 from treadle.runtime.threads import in_thread
@@ -28,6 +28,7 @@ from treadle.serve.errors import Refused, refusal
 from treadle.serve.gate import Gate, by_token, error_response
 from treadle.serve.lifecycle import OpenOnRequest, lifespan
 from treadle.serve.service import Service
+from treadle.validation.functions import require_function
 
 if TYPE_CHECKING:
     from treadle.temporal import Client

@@ -64,9 +64,8 @@ class SubAgent(AgentTool):
             case "failed":
                 return wording.failure(call, "agent_failed", run.digest(f"{run.error}", 1_200))
             case "limit":
-                return ToolResult(
-                    call.id, f"{wording.partial(run.reason or '')}\n{run.text}", cause="agent_limit"
-                )
+                text = f"[Partial answer: {wording.why(run.reason or '')}.]\n{run.text}"
+                return ToolResult(call.id, text, cause="agent_limit")
         return ToolResult(call.id, run.text)
 
 

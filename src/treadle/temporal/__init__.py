@@ -1,6 +1,6 @@
 """The same agent on many machines: Temporal queues, retries and waits, and the journal holds the runs."""
 
-from treadle.runtime.imports import extra
+from treadle.lazy import extra
 
 with extra("temporal"):
     from treadle.temporal.client import Client

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import docstring_parser
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 
 _PARAMETERS = "Args|Arguments|Parameters|Params|Attributes"
 _RESULTS = "Returns|Yields"

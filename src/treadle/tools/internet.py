@@ -13,11 +13,11 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from treadle import tls
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.text import clip
+from treadle.lazy import extra
 from treadle.ports import Tool
-from treadle.runtime import tls
-from treadle.runtime.imports import extra
 from treadle.runtime.threads import in_thread
 from treadle.tools import media
 from treadle.tools.function import tool

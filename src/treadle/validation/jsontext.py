@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
-from treadle.core.regex import regex
+from treadle.lazy import regex
 
 _TAG_NAME = "(?:think|thinking|thought|reasoning)"
 _OPENING_TAG = rf"<{_TAG_NAME}>|\[THINK\]|◁think▷"

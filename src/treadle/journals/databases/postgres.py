@@ -10,8 +10,8 @@ from typing import Any, get_args
 from treadle.core.errors import ConfigError, TreadleError
 from treadle.journals.databases.base import RETRY_SECONDS, Connection, Database, Mode, Request, Schema, T
 from treadle.journals.databases.queues import WorkQueue
+from treadle.lazy import extra
 from treadle.runtime import keys
-from treadle.runtime.imports import extra
 
 # A client that freezes inside a transaction must not keep its locks.
 _BEGIN = "BEGIN ISOLATION LEVEL {}; SET LOCAL idle_in_transaction_session_timeout = '5s'"

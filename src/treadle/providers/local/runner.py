@@ -15,9 +15,9 @@ from typing import Any
 
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.usage import Usage
+from treadle.lazy import extra
 from treadle.providers.local import weights
 from treadle.providers.local.prompt import Turn
-from treadle.runtime.imports import extra
 
 TURN_TOKENS = 12
 """What a chat template is assumed to add to each turn, at most."""

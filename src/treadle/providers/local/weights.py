@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ConfigError, ModelError
-from treadle.runtime.imports import extra
+from treadle.lazy import extra
 
 SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
 GB = 1e9

@@ -18,8 +18,8 @@ from urllib.parse import urlsplit
 
 from treadle.core.errors import ConfigError
 from treadle.core.text import clean
+from treadle.lazy import extra
 from treadle.ports import Tool
-from treadle.runtime.imports import extra
 from treadle.runtime.keys import redact, remember
 from treadle.runtime.threads import in_thread
 from treadle.tools.roots import Approval

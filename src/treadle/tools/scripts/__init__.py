@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from treadle.lazy import extra
 from treadle.ports import ConfigError, Tool, Toolset
-from treadle.runtime.imports import extra
 from treadle.tools.function import flatten
 
 

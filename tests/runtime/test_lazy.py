@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from treadle.runtime.imports import MANY_OBJECTS, without_gc
+from treadle.lazy import MANY_OBJECTS, without_gc
 
 
 @pytest.fixture(autouse=True)

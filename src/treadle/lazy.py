@@ -1,8 +1,10 @@
-"""Imports that are put off until they are needed: of optional dependencies, and of large ones."""
+"""Work that would slow every start, put off until it is needed: imports and regular expressions."""
 
 import gc
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, AnyStr, cast
 
 from treadle.core.errors import ConfigError
 
@@ -34,3 +36,17 @@ def without_gc() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+
+
+class _LazyPattern:
+    def __init__(self, pattern: Any, flags: int) -> None:
+        self.pattern, self._flags = pattern, flags
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, value := getattr(re.compile(self.pattern, self._flags), name))
+        return value
+
+
+def regex(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
+    """`re.compile`, on first use. Use the result's methods: the functions of `re` do not take it."""
+    return cast("re.Pattern[AnyStr]", _LazyPattern(pattern, flags))
