@@ -7,7 +7,6 @@ The model is a function in this process. A journal that is named is filled with 
 
 import argparse
 import asyncio
-import gc
 import multiprocessing
 import tempfile
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 import psutil
 from journal import agent, fill
 
-from treadle import Agent, Budget, Journal, Limits, Price, Provider, Reply, ToolCall, Usage
+from treadle import Agent, Budget, Journal, Limits, Price, Provider, Reply, ToolCall, Usage, collector
 
 STEPS = 3
 
@@ -52,16 +51,16 @@ async def at_once(runs, usd_each):
     return cpu, psutil.Process().memory_info().rss / 1e6
 
 
-def alone(runs, usd_each, threshold):
-    gc.set_threshold(threshold)
+def alone(runs, usd_each, many_runs):
+    collector.MANY_RUNS = many_runs
     asyncio.run(at_once(20, usd_each))
     return asyncio.run(at_once(runs, usd_each))
 
 
 def live():
     # A run costs $0.0011, and reserves four times that. So with the lower amount, runs have to queue.
-    usual = gc.get_threshold()[0]
-    cases = {"Ample money": (1, usual), "Tight money": (0.0015, usual), "Fewer collections": (1, 50_000)}
+    usual = collector.MANY_RUNS
+    cases = {"Ample money": (1, usual), "Tight money": (0.0015, usual), "Collector left alone": (1, 10**9)}
     for name, case in cases.items():
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             few = sorted(pool.apply(alone, (1_000, *case))[0] for _ in range(3))[1]

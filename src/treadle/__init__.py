@@ -75,5 +75,5 @@ if not TYPE_CHECKING:  # A type checker should still catch a misspelt name.
             return import_module(f"treadle.{name}")
         if name == "__version__":
             return import_module("importlib.metadata").version("treadle")
-        with import_module("treadle.lazy").without_gc():
+        with import_module("treadle.collector").paused():
             return _public_name(name)

@@ -34,6 +34,7 @@ from treadle.cli.options import (
 from treadle.cli.outcome import FAILED, LIMIT
 from treadle.cli.settings import configured
 from treadle.core.errors import ConfigError, NoOutput
+from treadle.core.text import plural
 from treadle.runtime import threads
 from treadle.validation.functions import require_function
 
@@ -122,7 +123,7 @@ async def eval_(
     most = min(total * (bounds.get("usd") or math.inf), math.inf if total_usd is None else total_usd)
     each, in_all = amounts(bounds), f", and {amount('usd', most)} in all" if most < math.inf else ""
     on = config.agent or config.model
-    screen.tell(f"Eval {name} on {on}: {screen.count(total, 'run')}, each for up to {each}{in_all}")
+    screen.tell(f"Eval {name} on {on}: {plural(total, 'run')}, each for up to {each}{in_all}")
     screen.tell(again := f"To go on after a stop, give the same command with --name {shlex.quote(name)}")
     if (root := workspace(config)) and source.is_relative_to(Path(root).resolve()):
         screen.tell(
@@ -305,12 +306,12 @@ def _conclude(report: Report, min_pass: float | None) -> int:
     counts, again = report.outcomes, f"--name {shlex.quote(report.name)}"
     failed = counts["provider_failed"] + counts["error"]
     if failed:
-        screen.tell(f"No verdict for {screen.count(failed, 'run')}. To try again, add {again}", "yellow")
+        screen.tell(f"No verdict for {plural(failed, 'run')}. To try again, add {again}", "yellow")
     if counts["out_of_budget"]:
         screen.tell(f"The budget is used up. To go on, raise --total-usd and add {again}", "yellow")
     if paused := sum(each.run.status == "paused" and not each.passed for each in report.results):
         advice = "For the built-in tools, --mode auto asks for less."
-        screen.tell(f"Counted as wrong: {screen.count(paused, 'run')} that paused. {advice}", "yellow")
+        screen.tell(f"Counted as wrong: {plural(paused, 'run')} that paused. {advice}", "yellow")
     if min_pass is None:
         return FAILED if failed else LIMIT if counts["out_of_budget"] else 0
     if report.pass_rate < min_pass:

@@ -8,6 +8,7 @@ from typing import Any
 import treadle
 from treadle.cli import screen
 from treadle.core import events as ev
+from treadle.core.text import plural
 
 WORKSPACE_STEPS, WORKSPACE_SECONDS = 200, 3_600
 """With the built-in file and shell tools. Any other agent keeps the library's defaults."""
@@ -22,7 +23,7 @@ _FORMS = {"steps": "{:,} steps", "seconds": "{:,.12g} s", "tokens": "{:,.0f} tok
 def amount(name: str, value: float) -> str:
     if name == "usd" and value != round(value, 2):
         return f"${value:f}".rstrip("0")
-    return screen.count(int(value), "step") if name == "steps" else _FORMS[name].format(value)
+    return plural(int(value), "step") if name == "steps" else _FORMS[name].format(value)
 
 
 def amounts(limits: Numbers) -> str:

@@ -17,6 +17,7 @@ from rich.text import Text
 import treadle
 from treadle.cli import screen
 from treadle.core import events as ev
+from treadle.core.text import plural
 from treadle.runtime.keys import redact
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class StatusArea:
             f" {self._doing} for {time.monotonic() - self._since:.0f} s",
             self._spent,
             self._context,
-            screen.count(jobs, "job") if jobs else "",
+            plural(jobs, "job") if jobs else "",
             screen.one_line(self._item) or ("type to steer" if self._keyboard else "Ctrl-C stops"),
         ]
         return Text.assemble(self._spinner.render(time.monotonic()), (" · ".join(filter(None, parts)), "dim"))  # type: ignore[arg-type]

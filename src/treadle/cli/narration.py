@@ -13,7 +13,7 @@ from treadle.cli import screen
 from treadle.core import events as ev
 from treadle.core import wording
 from treadle.core.messages import ToolCall, ToolResult, User
-from treadle.core.text import clip
+from treadle.core.text import clip, plural
 
 LINES, COLUMNS = 4, 240
 """How much of a long text is shown, unless all of it is asked for."""
@@ -171,7 +171,7 @@ def _message(kind: str, message: User, blocked: str | None) -> Iterator[tuple[st
 
 
 def _attached(message: User | ToolResult) -> str:
-    names = [screen.count(len(message.images), "image")] if message.images else []
+    names = [plural(len(message.images), "image")] if message.images else []
     names += [each.name or each.media_type for each in message.files]
     return f" [{', '.join(names)}]" if names else ""
 

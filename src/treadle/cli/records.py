@@ -22,6 +22,7 @@ from treadle.cli.config import NO_CONFIG, stored_config
 from treadle.cli.meta import Meta, to_find
 from treadle.cli.options import JournalPath, Json, RunId, find_run, journal_flags, open_journal
 from treadle.core.errors import ConfigError
+from treadle.core.text import plural
 from treadle.observe.plain import as_json, summary_as_json
 
 if TYPE_CHECKING:
@@ -179,7 +180,7 @@ async def purge(
         raise ConfigError(f"There is no memory at {memory!r}. Nothing was purged.")
     store = None if memory is None else treadle.Memory(memory, embedder=None)
     count = await open_journal(journal).purge(to_find(meta), until, memory=store)
-    screen.tell(f"Purged {screen.count(count, 'run')}.", "")
+    screen.tell(f"Purged {plural(count, 'run')}.", "")
 
 
 async def export(id: RunId, /, *, output: Output = None, journal: JournalPath = None) -> None:

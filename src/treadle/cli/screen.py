@@ -26,10 +26,6 @@ def one_line(text: str) -> str:
     return " ".join(visible(text).split())
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 class _Console(Console):
     def __init__(self, file: TextIO) -> None:
         colors: Any = None if os.environ.get("NO_COLOR") else "auto"

@@ -12,6 +12,7 @@ from treadle.cli import outcome, screen
 from treadle.cli.config import latest_run
 from treadle.cli.options import JournalPath, find_run, is_live, journal_flags, open_journal
 from treadle.core.errors import ConfigError
+from treadle.core.text import plural
 
 RunId = Annotated[
     str | None, Parameter(help="A run's id, or a unique start of it. By default the latest in this folder.")
@@ -80,5 +81,5 @@ def checked(step: int | None, run: treadle.Run[Any]) -> int:
     from treadle.cli.undo.hook import Steps
 
     if step is not None and not 0 <= step <= (count := Steps(run.events).count):
-        raise ConfigError(f"Run {run.id} has {screen.count(count, 'step')}, so there is no step {step}.")
+        raise ConfigError(f"Run {run.id} has {plural(count, 'step')}, so there is no step {step}.")
     return step or 0

@@ -50,9 +50,8 @@ class RunInput(Struct, frozen=True, kw_only=True):
         if self.only_running and state.status != "running":
             return []
         if start and not tree.events:
-            return [
-                replace(start, fingerprint=_fingerprint(id, start.task) if self.filtered else "", **terms)
-            ]
+            fingerprint = _fingerprint(id, start.task) if self.filtered else ""
+            return [replace(start, fingerprint=fingerprint, **terms)]
         broke_off = state.status in ("failed", "cancelled")
         if start and isinstance(first := tree.events[0], ev.Started):
             _require_same_task(id, first, start.task)
@@ -64,10 +63,8 @@ class RunInput(Struct, frozen=True, kw_only=True):
             return []
         blocked = bool(state.limited and state.limited.reason == BLOCKED)
         afresh = self.say is not None and (self.afresh or state.status == "done" or blocked)
-        events: list[ev.Stored] = [
-            ev.Resumed(afresh=afresh, forked_from=self.forked_from, **terms),
-            *decisions,
-        ]
+        resumed = ev.Resumed(afresh=afresh, forked_from=self.forked_from, **terms)
+        events: list[ev.Stored] = [resumed, *decisions]
         for seq, lost in state.attempts.items():
             events += [ev.AttemptFailed(seq, "interrupted", wording.LOST, lost.reserved, path=lost.path)]
         if self.say:

@@ -162,10 +162,8 @@ class Account:
         overhead, empty = self._overhead(model, request)
         reach = model.measure(request)
         needed = hold + worst_case(model.price, 0, 0) + _output_cost(model.price, reach, output)
-        affordable = min(
-            _input_for(each.available(self), model.price, needed, reach) for each in self.ledgers
-        )
-        room = affordable - overhead
+        most = min(_input_for(each.available(self), model.price, needed, reach) for each in self.ledgers)
+        room = most - overhead
         # Part of the money is left for a longer reply, and for the steps after this one.
         size = int(min(room, reach, max(room * 2 / 3, CLOSING_VIEW[1] if closing else SMALLEST_VIEW)))
         while size >= (CLOSING_BYTES if closing else SMALLEST_VIEW):

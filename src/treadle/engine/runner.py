@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from treadle.collector import live_runs
 from treadle.core.errors import ConfigError, JournalError, RunBusy, TreadleError
 from treadle.core.events import Ended, Resumed, Started, Stored, StoredBudget
 from treadle.core.inputs import RunInput
@@ -66,6 +67,7 @@ class Runner(Struct, kw_only=True, eq=False):
 
     async def __call__(self) -> Run[Any]:
         lease, kept = None, self.trees.pop(self.id, None)
+        live_runs.add(self)
         try:
             if self.store:
                 create, after = bool(self.input.start or self.seed), kept.events[-1] if kept else None
@@ -86,6 +88,7 @@ class Runner(Struct, kw_only=True, eq=False):
                 self.run._output = holder.output
             return self.run
         finally:
+            live_runs.discard(self)
             unread = self.inbox.close()
             if self.run:
                 self.run._unread = unread

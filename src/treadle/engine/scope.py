@@ -148,10 +148,8 @@ class AgentScope:
         if budget and budget not in ledgers:
             ledgers.insert(0, budget)
         if tokens is not None or usd is not None:
-            spent = state.spending.of_task
-            ledgers.insert(
-                0, Ceiling(tokens, usd, Usage(input_tokens=int(spent("tokens")), usd=spent("usd")))
-            )
+            used, cost = map(state.spending.of_task, ("tokens", "usd"))
+            ledgers.insert(0, Ceiling(tokens, usd, Usage(input_tokens=int(used), usd=cost)))
         self.account = Account(ledgers, state, may_queue) if ledgers else None
 
     @property

@@ -13,9 +13,10 @@ from typing import Any, Protocol, runtime_checkable
 import msgspec
 
 from treadle.core.errors import ConfigError
+from treadle.core.text import plural
 from treadle.evals.results import GRADED
 from treadle.evals.statistics import LEVEL, p_value
-from treadle.observe.report.display import dollars, line, plural
+from treadle.observe.report.display import dollars, line
 
 LISTED = 10
 

@@ -11,14 +11,14 @@ from typing import Any, get_args
 from msgspec.structs import asdict
 
 from treadle.core.run import Run
-from treadle.core.text import clip
+from treadle.core.text import clip, plural
 from treadle.core.usage import Usage
 from treadle.evals import page, statistics
 from treadle.evals.checks import call_text, calls_of, plain
 from treadle.evals.comparison import Source, compare
 from treadle.evals.results import Outcome, Result
 from treadle.history import as_user
-from treadle.observe.report.display import dollars, plural
+from treadle.observe.report.display import dollars
 
 CALL_CHARACTERS = 200
 

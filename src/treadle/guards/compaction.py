@@ -82,26 +82,24 @@ class Compaction(Hook):
 
     def reader(self) -> Tool:
         """The tool that reads results back. The model is offered it once something is out of view."""
-        return reader.reader(lambda context: self._result_tokens(self._window(context, context.fold(_Shape))))
+        return reader.reader(self._largest_result)
 
     def shows_whole(self, text: str, context: Context) -> bool:
-        return not self.enabled or fits(
-            text, self._result_tokens(self._window(context, context.fold(_Shape)))
-        )
+        return not self.enabled or fits(text, self._largest_result(context))
 
     async def think(self, request: Request, context: Context, proceed: Proceed) -> Reply:
         if not self.enabled or request.purpose != "step":
             return await proceed(request)
         refused: Request | None = None
         said = ""
-        shape = context.fold(_Shape)
-        while (window := self._window(context, shape)) >= SMALLEST_WINDOW or not refused:
+        shape, own = context.fold(_Shape), context.window
+        while (window := self._window(own, shape)) >= SMALLEST_WINDOW or not refused:
             self._trim(context, shape, window)
             size = context.estimate(shown := in_view(request, context))
             if size > self.trigger * window:
                 await self._shrink(request, context, window)
                 size = context.estimate(shown := in_view(request, context))
-            if size > context.window and context.window_known and not refused:
+            if size > own and context.window_known and not refused:
                 break  # Some servers cut a long request short in silence, so it is not left to them.
             if not refused or shown.messages != refused.messages:
                 try:
@@ -120,8 +118,11 @@ class Compaction(Hook):
             "overflow",
         )
 
-    def _window(self, context: Context, shape: _Shape) -> int:
-        return min(self.window or context.window, shape.learned or 2**40)
+    def _window(self, of_model: int, shape: _Shape) -> int:
+        return min(self.window or of_model, shape.learned or 2**40)
+
+    def _largest_result(self, context: Context) -> int:
+        return self._result_tokens(self._window(context.window, context.fold(_Shape)))
 
     def _result_tokens(self, window: int) -> int:
         return max(SMALLEST_RESULT, int(window * self.result_share))

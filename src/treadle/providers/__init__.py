@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from treadle import collector
 from treadle.core.errors import ConfigError
-from treadle.lazy import without_gc
 from treadle.ports import Provider
 from treadle.ports.price import Price
 from treadle.providers.prices import as_price
@@ -77,7 +77,7 @@ def load_model(
 
 
 def _http_class(prefix: str, model: str, base_url: str | None, window: int | None) -> type[HttpModel]:
-    with without_gc():
+    with collector.paused():
         from treadle.providers import endpoint
         from treadle.providers.http import HttpModel
         from treadle.providers.markup import may_write_markup

@@ -10,12 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.messages import ToolCall
-from treadle.lazy import regex
 from treadle.providers.call_formats import raw_decode
 
 Offered = Callable[[str], bool]
-
-_TWO_OBJECTS = regex(r"}\s*+{")
 
 
 class CallPieces(Struct):
@@ -68,12 +65,16 @@ class CallPieces(Struct):
         readings = [parts[-1]] * grown + ["".join(parts), "".join(self.names), parts[0]]
         return next(filter(offered, readings), readings[0])
 
+    def call(self, offered: Offered) -> ToolCall:
+        id, name = str(self.id or ""), self.name(offered)
+        call = ToolCall.parse(id, name, "".join(self.arguments))
+        return call if call.malformed is None else ToolCall.parse(id, name, self.joined())
+
     def joined(self) -> str:
         """The arguments. A server may open with `{}` or `null`, or send them whole more than once."""
         if len(self.arguments) > 1 and self.arguments[0] == "null":
             del self.arguments[0]
-        text = "".join(self.arguments)
-        if (len(self.arguments) < 2 and not _TWO_OBJECTS.search(text)) or _is_object(text):
+        if _is_object(text := "".join(self.arguments)):
             return text
         *earlier, last = [piece for piece in self.arguments if piece != "{}"] or ["{}"]
         grown = all(_repeats(piece, last) for piece in earlier) or _repeats("".join(earlier), last)

@@ -146,9 +146,9 @@ class ChatReader(Reader):
 
     def finish(self) -> tuple[Usage, Any]:
         cut, native = self.stop == "length", self._native
-        for call in self._calls:
-            if self.call(call.id, call.name(self._offers), call.joined(), cut) and call.extra:
-                native.setdefault("calls", {})[str(len(self.calls) - 1)] = call.extra
+        for pieces in self._calls:
+            if self.add(pieces.call(self._offers), cut, pieces.arguments) and pieces.extra:
+                native.setdefault("calls", {})[str(len(self.calls) - 1)] = pieces.extra
         for made in self.calls:  # This server made these ids, so it gets them back as they are.
             if made.id and not self.dialect.takes(made.id):
                 native.setdefault("ids", []).append(made.id)

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from treadle import collector
 from treadle.core.errors import ConfigError
-from treadle.lazy import without_gc
 from treadle.ports.price import Price
 
 
@@ -38,7 +38,7 @@ def look_up(
     """A model's price and window, at the service that `url` belongs to or else at `catalogue`. Offline."""
     if not catalogue:
         return None, None
-    with without_gc():
+    with collector.paused():
         from genai_prices.data_snapshot import get_snapshot
 
         snapshot = get_snapshot()

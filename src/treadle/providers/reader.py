@@ -123,8 +123,10 @@ class Reader:
             self.deltas.append(kind(clean(text)))
 
     def call(self, id: Any, name: Any, arguments: object, cut: bool = False) -> bool:
-        """Add a call, unless the token limit may have `cut` it and it is not plainly complete."""
-        call = ToolCall.parse(str(id or ""), str(name or ""), arguments)
+        return self.add(ToolCall.parse(str(id or ""), str(name or ""), arguments), cut, arguments)
+
+    def add(self, call: ToolCall, cut: bool, arguments: object) -> bool:
+        """Add a call, unless the token limit may have `cut` its `arguments` short."""
         if cut and (call.malformed is not None or not arguments):
             return False
         if self._markup and not call.name.isidentifier():

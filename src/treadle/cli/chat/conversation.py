@@ -15,6 +15,7 @@ from treadle.cli.driver import Driver
 from treadle.cli.live import markdown
 from treadle.cli.undo.changes import Changes
 from treadle.cli.undo.hook import Steps
+from treadle.core.text import plural
 from treadle.ports.limits import named
 
 
@@ -113,7 +114,5 @@ def _show_ending(run: treadle.Run[Any]) -> None:
 
 def _show_spend(before: treadle.Usage, total: treadle.Usage) -> None:
     cost = "" if total.usd is None else f", ${total.usd - (before.usd or 0):.4f}"
-    this = (
-        f"{screen.count(total.steps - before.steps, 'step')}, {total.tokens - before.tokens:,} tokens{cost}"
-    )
+    this = f"{plural(total.steps - before.steps, 'step')}, {total.tokens - before.tokens:,} tokens{cost}"
     screen.tell(f"{this} · in all {f'{total.tokens:,} tokens' if total.usd is None else f'${total.usd:.4f}'}")

@@ -14,6 +14,7 @@ from treadle.cli.undo.history import Entry, History, Standing
 from treadle.cli.undo.restore import restore
 from treadle.cli.undo.store import MAX_FILE_BYTES, Edit
 from treadle.core.errors import ConfigError
+from treadle.core.text import plural
 
 
 class Changes:
@@ -103,7 +104,7 @@ class Changes:
         assert self.history
         with self.history.store.git.locked():
             lines = patches.listing(self.history.store, edits)
-        screen.tell("\n".join([f"{verb} {screen.count(len(edits), 'file')}:", *lines]), "")
+        screen.tell("\n".join([f"{verb} {plural(len(edits), 'file')}:", *lines]), "")
 
 
 def _notice(kind: str, edits: Sequence[Edit]) -> str:

@@ -13,7 +13,7 @@ import msgspec
 
 from treadle.core.events import Stored, encode
 from treadle.core.messages import Image
-from treadle.core.text import clean, clip
+from treadle.core.text import clean, clip, plural
 from treadle.runtime.keys import redact
 
 TEXT_LIMITS, ALL_TEXT = (100_000, 20_000, 5_000, 2_000), 10_000_000
@@ -87,10 +87,6 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     parts = [(minutes // 60, "h"), (minutes % 60, "min"), (rest if minutes < 60 else 0, "s")]
     return " ".join(f"{number} {unit}" for number, unit in parts if number)
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def indented(text: str) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 from treadle.core import events as ev
 from treadle.core.messages import File, Image, Reply, ToolCall, ToolResult
+from treadle.core.text import plural
 from treadle.core.usage import Usage
-from treadle.observe.report.display import line, plural
+from treadle.observe.report.display import line
 from treadle.observe.report.markup import edit_of
 
 _TONES = {"ok": "good", "running": "model", "waiting": "warn", "limit": "warn", "not run": "plain"}
