@@ -2,12 +2,14 @@
 
     python benchmarks/against.py COMMIT [--pairs 200]
 
-The steps are those of overhead.py. Two processes take turns with short runs, so that a busy spell slows both,
-and the figure is the median of the pairs' ratios.
+The steps are those of overhead.py. The two commits take turns with short runs, so that a busy spell slows
+both, and the figure is the median of the pairs' ratios. Each has several processes, as two processes with the
+same code can differ by 3% for as long as they live.
 """
 
 import argparse
 import asyncio
+import itertools
 import multiprocessing
 import socket
 import statistics
@@ -17,6 +19,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+PROCESSES = 6
 CASES = {
     "10 steps": (10, {}),
     "200 steps": (200, {}),
@@ -32,7 +35,8 @@ def measure(source, url, case, pipe):
 
     async def on_demand(steps, options):
         async with guarded(url, **options) as run:
-            await run(10)
+            await cpu_per_step(run, 10, 10)  # Python specializes a function only after several calls.
+            pipe.send("ready")
             while pipe.recv():
                 pipe.send(await cpu_per_step(run, steps, 30 // steps or 1))
 
@@ -46,15 +50,20 @@ def measure(source, url, case, pipe):
 
 
 def compare(processes, sources, url, case, pairs):
-    pipes = [processes.Pipe() for _ in sources]
-    for source, (_, theirs) in zip(sources, pipes, strict=True):
-        processes.Process(target=measure, args=[source, url, case, theirs]).start()
+    pipes = [[processes.Pipe() for _ in sources] for _ in range(PROCESSES)]
+    for pair in pipes:
+        for source, (_, theirs) in zip(sources, pair, strict=True):
+            processes.Process(target=measure, args=[source, url, case, theirs]).start()
+    for ours, _ in itertools.chain(*pipes):
+        ours.recv()
     times = [[], []]
     for number in range(pairs):
-        for side in (number % 2, 1 - number % 2):
-            pipes[side][0].send(True)
-            times[side].append(pipes[side][0].recv())
-    for ours, _ in pipes:
+        first = number // PROCESSES % 2
+        for side in (first, 1 - first):
+            ours, _ = pipes[number % PROCESSES][side]
+            ours.send(True)
+            times[side].append(ours.recv())
+    for ours, _ in itertools.chain(*pipes):
         ours.send(False)
     then, now = map(statistics.median, times)
     ratio = statistics.median(new / old for old, new in zip(*times, strict=True))
