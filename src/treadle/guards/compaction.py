@@ -193,7 +193,7 @@ class _Shape:
         self._overflows = 0
 
     def apply(self, event: Event) -> None:
-        if isinstance(event, _ROUTINE):
+        if type(event) in _ROUTINE:
             return
         if type(event) is Replied:
             if self._overflows < 2:  # One refusal may be a proxy's mistake, so it holds for its step only.

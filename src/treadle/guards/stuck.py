@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from treadle.events import CallEnded, CallRequested, CallStarted, Event, Limited, Replied, Requested, Said
+from treadle.events import CallEnded, CallRequested, Event, Limited, Replied, Said
 from treadle.ports import ConfigError, Context, Hook, Say, Stop, ToolCall, ToolResult
 
 SAME_ERRORS = 5
@@ -61,9 +61,6 @@ class Stuck(Hook):
         return None
 
 
-_ROUTINE = Requested, CallStarted
-
-
 class _StaleStep(NamedTuple):
     tools: set[str]
     loops: bool  # False for a recheck: something new has happened since each of its calls was last made.
@@ -73,8 +70,8 @@ class _News:
     """`stale` has each step since the last one with news."""
 
     def __init__(self) -> None:
-        self._calls: dict[str, ToolCall] = {}
-        self._results: list[ToolResult] = []
+        self._open: dict[str, ToolCall] = {}
+        self._ended: list[tuple[ToolCall, ToolResult]] = []
         self._inner: set[str] = set()  # The tools that this step's scripts called.
         self._step = self._last_news = 0
         self._forget()
@@ -87,18 +84,16 @@ class _News:
         self._errors: defaultdict[str, _Errors] = defaultdict(_Errors)
 
     def apply(self, event: Event) -> None:
-        if isinstance(event, _ROUTINE):
-            return
-        if type(event) is Replied:
-            self._calls, self._results = {call.id: call for call in event.reply.tool_calls}, []
+        if type(event) is CallEnded:
+            if call := self._open.pop(event.result.call_id, None):
+                self._ended.append((call, event.result))
+                if not self._open:
+                    self._end_step()
+        elif type(event) is Replied:
+            self._open, self._ended = {call.id: call for call in event.reply.tool_calls}, []
             self._inner = set()
         elif type(event) is CallRequested:
             self._inner.add(event.call.name)
-        elif type(event) is CallEnded:
-            if event.result.call_id in self._calls:
-                self._results.append(event.result)
-                if len(self._results) == len(self._calls):
-                    self._end_step()
         elif type(event) is Limited:
             self.stale = []
         elif type(event) is Said and event.by == "user":
@@ -107,8 +102,7 @@ class _News:
     def _end_step(self) -> None:
         self._step += 1
         news, loops = False, True
-        for result in self._results:
-            call = self._calls[result.call_id]
+        for call, result in self._ended:
             seen = self._see(call, result)
             if self._errors[call.name].is_outage(result) and not seen:
                 continue
@@ -117,7 +111,7 @@ class _News:
         if news:
             self.stale, self._last_news = [], self._step
         else:
-            self.stale.append(_StaleStep({call.name for call in self._calls.values()} | self._inner, loops))
+            self.stale.append(_StaleStep({call.name for call, _ in self._ended} | self._inner, loops))
 
     def _see(self, call: ToolCall, result: ToolResult) -> int:
         """Note a result, and return the last step in which this call had the same one, or 0."""
