@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
-from treadle.core.events import Compacted
+from treadle.core.events import Compacted, encode
 from treadle.core.messages import Assistant, Message, ToolSpec, User
 from treadle.core.text import byte_length
 
@@ -18,15 +17,15 @@ _IMAGE = 6_000  # Bytes of text that take about as many tokens as a picture.
 def weight(message: Message) -> int:
     """About how many bytes a message adds to a request."""
     size = _FRAME + byte_length(message.text)
-    if not isinstance(message, Assistant):
+    if message.role != "assistant":
         return size + _IMAGE * (len(message.images) + len(message.files))
     for call in message.tool_calls:
-        size += len(msgspec.json.encode(call)) + 2 * _FRAME
+        size += len(encode(call)) + 2 * _FRAME
     return size + (byte_length(message.reasoning) if message.native else 0)
 
 
 def weight_of_tools(tools: Sequence[ToolSpec]) -> int:
-    return len(msgspec.json.encode(tools))
+    return len(encode(tools))
 
 
 class Conversation:

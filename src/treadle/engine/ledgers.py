@@ -85,7 +85,7 @@ class Balance:
 
     def exchange(self, returned: Usage, taken: Usage) -> None:
         for unit in self.left:
-            self.left[unit] += _in(unit, returned) - _in(unit, taken)
+            self.left[unit] += (getattr(returned, unit) or 0) - (getattr(taken, unit) or 0)
 
 
 class Ceiling(Balance, Ledger):

@@ -41,23 +41,18 @@ class Log:
 
     def record(self, event: E, path: Path = (), *, flush: bool = True) -> E:
         """Add an event. It is written as soon as this task yields, together with any that follow it."""
+        tree = self.tree
         with self._lock:
-            event = replace(
-                event,
-                seq=len(self.tree.events) + 1,
-                path=path,
-                parent=event.parent or self.tree.states[path].call_id,
-                at=int(time.time() * 1000) / 1000,
-                elapsed=int(self.clock.now() * 1000) / 1000,
-            )
-            self.tree.apply(event)
+            seq, parent = len(tree.events) + 1, event.parent or tree.states[path].call_id
+            at, elapsed = int(time.time() * 1000) / 1000, int(self.clock.now() * 1000) / 1000
+            tree.apply(event := replace(event, seq=seq, path=path, parent=parent, at=at, elapsed=elapsed))
             self.recorded = True
             for watcher in self.watchers:
                 watcher(event)
-        if flush and self.lease and not self._due:
-            self._due = self._loop.call_soon(self._flush_if_open)
-        elif flush and self.listener and not self.lease:
-            self._announce(self.tree.events[self._stored :])
+        if self.lease and flush:
+            self._due = self._due or self._loop.call_soon(self._flush_if_open)
+        elif self.listener and flush:
+            self._announce(tree.events[self._stored :])
         return event
 
     def note(self, event: Stored, path: Path) -> None:
@@ -107,8 +102,9 @@ class Log:
 
     def _announce(self, stored: Sequence[Stored]) -> None:
         self._stored += len(stored)
-        for event in stored if self.listener else ():
-            self.listener(event)  # type: ignore[misc]
+        if listener := self.listener:
+            for event in stored:
+                listener(event)
 
 
 async def append(lease: Lease, tree: Tree, events: Sequence[Stored], stored: int | None = None) -> None:

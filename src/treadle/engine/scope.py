@@ -18,6 +18,7 @@ from treadle.core.errors import LimitReached
 from treadle.core.events import Delta, Path, Stored
 from treadle.core.messages import Reply, Request, ToolSpec, User
 from treadle.core.run import Run
+from treadle.core.state import State
 from treadle.core.text import clean
 from treadle.core.usage import Usage
 from treadle.engine.account import Account
@@ -74,6 +75,7 @@ class AgentScope:
         self.unrecorded: dict[int, Reply] = {}  # By request: replies on their way back through those hooks.
         self.output_caps: dict[str, int] = {}  # By model: the output limit to keep to, after one was refused.
         self.account: Account | None = None
+        self.ceilings: list[tuple[str, float, State]] = []
         self.exclusive = asyncio.Lock()
         self.locks: dict[str | None, asyncio.Lock] = {}  # By exclusive call, for the calls inside it.
         self.start, self.work_until, self.close_until = 0.0, math.inf, math.inf
@@ -147,7 +149,9 @@ class AgentScope:
         ledgers = [*parent.account.ledgers] if parent and parent.account else []
         if budget and budget not in ledgers:
             ledgers.insert(0, budget)
-        if tokens is not None or usd is not None:
+        own = [(unit, most, state) for unit, most in (("tokens", tokens), ("usd", usd)) if most is not None]
+        self.ceilings = own + parent.ceilings if parent else own
+        if own:
             used, cost = map(state.spending.of_task, ("tokens", "usd"))
             ledgers.insert(0, Ceiling(tokens, usd, Usage(input_tokens=int(used), usd=cost)))
         self.account = Account(ledgers, state, may_queue) if ledgers else None

@@ -250,7 +250,7 @@ def _recent(context: Context, room: int) -> int:
 def _shorten(context: Context, shape: _Shape, start: int, limit: int) -> None:
     shown = {}
     for at, result in enumerate(context.messages[start:], start):
-        if isinstance(result, ToolResult) and not fits(shape.shown.get(at, result.text), limit):
+        if result.role == "tool" and not fits(shape.shown.get(at, result.text), limit):
             gap = f"\n[… cut from {len(result.text):,} characters. {_how(result)} …]\n"
             shown[at] = shortened(result.text, limit, gap)
     if shown:

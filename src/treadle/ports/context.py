@@ -38,6 +38,7 @@ class Scope(Protocol):
     tree: Tree
     state: State
     tools: dict[str, Tool]
+    ceilings: list[tuple[str, float, State]]  # Each limit on tokens or dollars that applies, and whose it is.
 
     @property
     def window(self) -> int | None: ...
@@ -149,17 +150,13 @@ class Context:
 
         A sub-agent gets the tightest of its own and its parents' limits. A shared `Budget` is not counted.
         """
-        state: State | None = self._state
         steps = self._state.limits["steps"] or 0
         left = {"steps": (steps - self._state.spending.steps, steps)}
         if (seconds := self._scope.seconds())[1] < math.inf:
             left["seconds"] = seconds
-        while state:
-            for unit in ("tokens", "usd"):
-                if (limit := state.limits.get(unit)) is not None:
-                    here = limit - state.spending.of_task(unit), limit
-                    left[unit] = min(left.get(unit, here), here)
-            state = state.parent
+        for unit, limit, state in self._scope.ceilings:
+            here = limit - state.spending.of_task(unit), limit
+            left[unit] = min(left.get(unit, here), here)
         return left
 
     @property

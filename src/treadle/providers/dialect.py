@@ -155,9 +155,9 @@ class Dialect:
         return last
 
     def _piece(self, message: Message, turn: Assistant) -> Piece:
-        if isinstance(message, Assistant):
+        if message.role == "assistant":
             return Piece("assistant", _raw(self.assistant(message)), [], 0, turn.native)
-        items, later = (self.user(message), []) if isinstance(message, User) else self.result(message, turn)
+        items, later = (self.user(message), []) if message.role == "user" else self.result(message, turn)
         if not message.images:
             return Piece(message.role, _raw(items), _raw(later) if later else [], 0, turn.native)
         tokens = sum(
