@@ -63,7 +63,7 @@ class ChatReader(Reader):
         if not body.get("choices"):
             raise ModelError("The reply has no choices.")
         choice = body["choices"][0]
-        self._calls = [*map(CallPieces.of, choice["message"].get("tool_calls") or ())]
+        self._calls = [CallPieces.of(call) for call in choice["message"].get("tool_calls") or ()]
         self._usage = body.get("usage") or {}
         self.identify(body.get("id"), body.get("model"))
         self._choice(choice, choice["message"])

@@ -78,7 +78,7 @@ class Signature:
                 if not sum(_repair(arguments, each["loc"]) for each in error.errors()):
                     raise ValueError(problems(error)) from None
         self._unions.check(encoded)
-        values = {name: getattr(model, field) for field, name in self._names.items()}
+        values = {self._names[field]: value for field, value in model.__dict__.items()}
         for field, each in self._defaulted.items():  # The function's own default, not pydantic's copy of it.
             if field not in model.model_fields_set:
                 values[each.name] = each.default
