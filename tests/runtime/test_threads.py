@@ -66,6 +66,18 @@ async def test_calls_over_the_bound_wait_and_an_abandoned_call_frees_its_place(m
         await asyncio.wait(calls)
 
 
+async def test_the_bound_holds_when_the_loop_would_block_on_a_call_again(monkeypatch):
+    monkeypatch.setattr(threads, "MAX_CALLS", 2)
+    monkeypatch.setattr(threads, "BACKOFF_CALLS", 0)
+    release, start, started = threading.Event(), threads.start, []
+    monkeypatch.setattr(threads, "start", lambda work: started.append(work) or start(work))
+    calls = [asyncio.create_task(threads.in_thread(release.wait)) for _ in range(5)]
+    await asyncio.sleep(0)
+    under_way = len(started)
+    release.set()
+    assert (under_way, await asyncio.gather(*calls)) == (2, [True] * 5)
+
+
 async def test_slots_are_given_in_order_and_a_cancelled_waiter_passes_its_slot_on():
     slots, served = Slots(1), []
 

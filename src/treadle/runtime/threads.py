@@ -24,7 +24,9 @@ MAX_CALLS = 512
 
 IDLE_SECONDS = 5.0
 BRIEF_SECONDS = 0.0005
-"""How long the event loop blocks on a lone call before it awaits it. Blocking is cheaper for a quick call."""
+"""How long the event loop blocks on a call before it awaits it. Blocking is cheaper for a quick call."""
+BACKOFF_CALLS = 16
+"""After a call that took longer, it blocks on none of the next so many, as long as others are under way."""
 
 CANCEL_SECONDS = 1.0
 """How long cancelled work may take to clean up before it is left behind."""
@@ -107,19 +109,23 @@ def _serve(inbox: _Inbox) -> None:
 _depth = contextvars.ContextVar("depth", default=0)
 _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, defaultdict[int, Slots]] = WeakKeyDictionary()
 _brief_calls = itertools.count()
+_awaited = 0  # Calls since the last one that the event loop blocked on in vain.
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run a blocking function with the caller's context variables. Cancelling abandons it."""
+    global _awaited
     loop, depth, context = asyncio.get_running_loop(), _depth.get(), contextvars.copy_context()
     context.run(_depth.set, depth + 1)
     slots = (_slots.get(loop) or _slots.setdefault(loop, defaultdict(partial(Slots, MAX_CALLS))))[depth]
     work = partial(context.run, function, *args, **kwargs)
-    if (job := None if slots.holders else start(work)) and job.join(BRIEF_SECONDS):
+    may_block = not slots.holders or (_awaited >= BACKOFF_CALLS and len(slots.holders) < MAX_CALLS)
+    if (job := start(work) if may_block else None) and job.join(BRIEF_SECONDS):
         # Other tasks get a turn if one is ready, and now and then anyway, for timers and sockets.
         if getattr(loop, "_ready", True) or not next(_brief_calls) % 8:
             await asyncio.sleep(0)
         return job.result()
+    _awaited = 0 if job else _awaited + 1
     async with slots:
         return await (job or start(work)).wait()
 
