@@ -178,7 +178,7 @@ class HttpModel(HostedModel):
         except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
         finally:
-            if response is not None and not response.closed:
+            if response is not None:
                 response.release()
             await self._give_back(hold)
         if response is not None:

@@ -64,7 +64,7 @@ class Job(Generic[T]):
 
     def result(self, timeout: float = -1) -> T:
         """Block for what the work returns or raises."""
-        if not (self.done or self.join(timeout)):
+        if not self.join(timeout):
             raise TimeoutError
         if self._error is not None:
             raise self._error

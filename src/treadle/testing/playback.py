@@ -234,7 +234,7 @@ class _Replies(Hook):
         self._player, self._segment = player, player.segment
 
     async def think(self, request: Request, context: Context, proceed: Proceed) -> Reply:
-        in_call = context.fold(_State).calls
+        in_call = context.fold(State).calls
         _due.set((self._side_request(request) if in_call else self._next(request, context)).outcome)
         reply = await proceed(request)
         self._player.replies[reply.request] = reply
@@ -341,7 +341,7 @@ class _Results(Hook):
         return outcome.result
 
     def _compare_approval(self, call: ToolCall, context: Context, outcome: CallEnding) -> None:
-        tool, state = context.tools.get(call.name), context.fold(_State).call(call.id)
+        tool, state = context.tools.get(call.name), context.fold(State).call(call.id)
         if not (tool and state) or tool.function is _absent or state.asked:
             return
         if isinstance(outcome, ev.ApprovalRequested):
@@ -362,7 +362,7 @@ def _stand_ins_in_order(request: Request, turn: Exchange, context: Context) -> R
     if not placed:
         return request
     # A stand-in has `enabled`, which makes the engine move the tools that it has offered before to the front.
-    placed.update(context.fold(_State).sent.ranks)
+    placed.update(context.fold(State).sent.ranks)
     today, recorded = {spec.name: spec for spec in request.tools}, [spec.name for spec in turn.tools]
     placed.intersection_update(today, recorded)
     tools = [spec for spec in request.tools if spec.name not in placed]
@@ -372,15 +372,8 @@ def _stand_ins_in_order(request: Request, turn: Exchange, context: Context) -> R
     return request.replace(tools=tools)
 
 
-class _State(State):
-    """An agent's state, as a hook's fold."""
-
-    def __init__(self) -> None:
-        super().__init__(None)
-
-
 def _where(context: Context) -> str:
-    step = "The closing turn" if context.closing else f"Step {context.fold(_State).spending.own.steps + 1}"
+    step = "The closing turn" if context.closing else f"Step {context.fold(State).spending.own.steps + 1}"
     return step + "".join(f" in {each}" for each in reversed(context.path))
 
 

@@ -36,7 +36,7 @@ def pending(outline: Outline) -> list[ev.ApprovalRequested]:
 def thread(outline: Outline) -> Iterator[Message | Note]:
     """Without the calls that are `pending`, which have cards of their own."""
     notes = {each.event.seq: each for each in outline.root.entries if isinstance(each, Note)}
-    state, waiting = State(None), {asked.call.id for asked in pending(outline)}
+    state, waiting = State(), {asked.call.id for asked in pending(outline)}
     for event in outline.tree.root.events:
         key, note, answered = f"m{event.seq}", notes.get(event.seq), state.answered
         if isinstance(event, ev.Said) and event.by == USER and not answered and state.draft.text.strip():
