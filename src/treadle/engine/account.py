@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from treadle.core.errors import LimitReached, ModelError
 from treadle.core.messages import Message, Request, ToolSpec, User
@@ -26,7 +27,7 @@ SMALLEST_VIEW = 2_000
 """With fewer bytes of view than this, a model has too little to take another step on."""
 
 
-class Payment(NamedTuple):
+class Payment(Struct):
     """A request as it can be paid for. `size` is that of the whole, and `short_view` what it was cut to."""
 
     request: Request
@@ -35,7 +36,7 @@ class Payment(NamedTuple):
     short_view: int | None = None
 
 
-class _Shortened(NamedTuple):
+class _Shortened(Struct):
     """A request on a short view, the bound on its input, and the bytes that the view was cut to."""
 
     request: Request
@@ -48,7 +49,8 @@ class Account:
 
     def __init__(self, ledgers: Sequence[Ledger], state: State, may_queue: bool) -> None:
         self.ledgers, self._state, self._may_queue = ledgers, state, may_queue
-        self._short_closing: tuple[object, int] = None, 0  # Its input tokens, and what they depend on.
+        self._closing_views: dict[Provider, int] = {}  # The bytes of a closing turn's short view.
+        self._bare_tokens: tuple[object, int] = None, 0  # Its other input, and what that depends on.
         self._empty_size: tuple[object, int] = None, 0
 
     async def pay(self, model: Provider, request: Request, extends: bool, wanted: int, least: int) -> Payment:
@@ -58,24 +60,27 @@ class Account:
         reply has shown to be needed, or 0.
         """
         request = request.replace(max_tokens=wanted)
-        state, size = self._state, model.measure(request)
+        state, size = self._state, await model.measure_async(request)
         tokens, growth = self._bound(model, size, extends)
         step = request.purpose == "step"
         closing, first = step and bool(state.limited), step and not (state.spending.steps or state.limited)
-
         hold = Usage() if closing else self._closing_cost(model, request, tokens + growth) if step else None
         refusals: list[LimitReached] = []
 
         async def reserve(tokens: int, floor: int, hold: Usage | None) -> Reservation | None:
             ample, floor = wanted if least or closing else AMPLE, min(wanted, max(floor, least))
             queues = first and self._may_queue
+            reservation = Reservation(self, model.price, tokens, wanted, ample, floor, hold, queues)
             try:
-                return await self._reserve(
-                    Reservation(self, model.price, tokens, wanted, ample, floor, hold, queues)
-                )
-            except LimitReached as error:
+                for ledger in self.ledgers:
+                    await ledger.reserve(reservation)
+            except BaseException as error:
+                self.settle(reservation, Usage())
+                if not isinstance(error, LimitReached):
+                    raise
                 refusals.append(LimitReached(error.reason, error.detail, error.needed, error.budget))
                 return None
+            return reservation
 
         if paid := await reserve(tokens, AMPLE, hold):
             return Payment(request, paid, size)
@@ -113,15 +118,6 @@ class Account:
         for ledger in self.ledgers:
             ledger.release(self)
 
-    async def _reserve(self, reservation: Reservation) -> Reservation:
-        try:
-            for ledger in self.ledgers:
-                await ledger.reserve(reservation)
-        except BaseException:
-            self.settle(reservation, Usage())
-            raise
-        return reservation
-
     def _bound(self, model: Provider, size: int, extends: bool) -> tuple[int, int]:
         """The most input tokens that a request of `size` bytes can have, and how many of them are new."""
         sample = self._state.sent.sample
@@ -131,16 +127,18 @@ class Account:
 
     def _closing_cost(self, model: Provider, request: Request, whole_view: int) -> Usage:
         """The worst case of a closing turn, on the whole view or on a short one, whichever is less."""
-        sample = self._state.sent.sample
-        key = model, request.instructions, request.tools[:1], sample and (sample.model, sample.fewest)
-        if key != self._short_closing[0]:
+        if (view := self._closing_views.get(model)) is None:
             limits = ({"tokens": ledger.tokens, "usd": ledger.usd} for ledger in self.ledgers)
-            share = CLOSING_SHARE * min(
-                _input_for(each, model.price, Usage(), CLOSING_VIEW[1]) for each in limits
-            )
-            view = int(min(max(share, CLOSING_VIEW[0]), CLOSING_VIEW[1]))
-            self._short_closing = key, self._overhead(model, _bare(request))[0] + view
-        return worst_case(model.price, min(whole_view + CLOSING_BYTES, self._short_closing[1]), BRIEF)
+            most = min(_input_for(each, model.price, Usage(), CLOSING_VIEW[1]) for each in limits)
+            view = int(min(max(CLOSING_SHARE * most, CLOSING_VIEW[0]), CLOSING_VIEW[1]))
+            self._closing_views[model] = view
+        if (tokens := whole_view + CLOSING_BYTES) > view:
+            sample = self._state.sent.sample
+            key = model, request.instructions, request.tools[:1], sample and (sample.model, sample.fewest)
+            if key != self._bare_tokens[0]:
+                self._bare_tokens = key, self._overhead(model, _bare(request))[0]
+            tokens = min(tokens, view + self._bare_tokens[1])
+        return worst_case(model.price, tokens, BRIEF)
 
     def _overhead(self, model: Provider, request: Request) -> tuple[int, int]:
         """The most tokens, and the bytes, that a request has apart from its messages."""

@@ -26,7 +26,6 @@ async def attempt(scope: AgentScope, model: Provider, request: Request) -> Reply
     wanted, least = output_limit.choose(scope, model, request)
     account, payment = scope.account, None
     if account:
-        await model.prepare_request(request)
         extends = event.digest is None and event.instructions is None and event.tools is None
         payment = await account.pay(model, request, extends, wanted or output_limit.default(model), least)
         wanted, paid = payment.reservation.output_tokens, payment.reservation.usage
@@ -99,7 +98,7 @@ def fingerprint(request: Request) -> str:
 
 
 def _show(scope: AgentScope, request: int, delta: Delta) -> None:
-    if not scope.filters["output"]:  # These show a text once it has passed.
+    if not scope.agent.filters["output"]:  # These show a text once it has passed.
         scope.show(delta, request)
 
 

@@ -56,8 +56,9 @@ class Provider:
         """The provider's own count of the request's input, if it gives one free of charge."""
         return None
 
-    async def prepare_request(self, request: Request) -> None:
-        """Do the slow work that `measure` would otherwise do on the event loop, such as reading a PDF."""
+    async def measure_async(self, request: Request) -> int:
+        """`measure`, for a request that is new. Override it to do slow work, such as on a PDF, elsewhere."""
+        return self.measure(request)
 
     def measure(self, request: Request) -> int:
         """A bound on the request's input tokens: its encoded bytes, and a fixed figure for each image."""

@@ -46,11 +46,9 @@ class Price(Struct, frozen=True):
 
     def worst(self, input_tokens: int) -> tuple[float, float]:
         """The most that one input and one output token can cost, in a request of up to this size."""
-        per_input, per_output = (
-            max(self.input, self.cache_read or 0, self.cache_write or 0) / 1e6,
-            self.output / 1e6,
-        )
+        rates = max(self.input, self.cache_read or 0, self.cache_write or 0) / 1e6, self.output / 1e6
         for start, tier in self.tiers:
             if input_tokens > start:
-                per_input, per_output = map(max, (per_input, per_output), tier.worst(0))
-        return per_input, per_output
+                per_input, per_output = tier.worst(0)
+                rates = max(rates[0], per_input), max(rates[1], per_output)
+        return rates

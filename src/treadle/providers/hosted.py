@@ -120,15 +120,22 @@ class HostedModel(Provider):
             if not self._loaded:
                 await in_thread(self.load)
 
-    async def prepare_request(self, request: Request) -> None:
-        if not self._fitter.unchanged(request) and self._fitter.may_block(request):
-            await in_thread(self.measure, request)
-
     def measure(self, request: Request) -> int:
+        if fitted := self._fitter.unchanged(request):
+            return self._size(request, fitted)
+        fitted = self._fitter.fit(request, self._window)
+        return self._size(request, fitted) + self._attachment_tokens(fitted)
+
+    async def measure_async(self, request: Request) -> int:
+        if fitted := self._fitter.unchanged(request):
+            return self._size(request, fitted)
+        if self._fitter.may_block(request):
+            return await in_thread(self.measure, request)
+        return self.measure(request)
+
+    def _size(self, request: Request, fitted: Fitted) -> int:
         bounds = self.dialect.bounds
         hidden = bounds.hidden_for_tools if request.tools or request.output_schema else bounds.hidden
-        if not (fitted := self._fitter.unchanged(request)):
-            hidden += self._attachment_tokens(fitted := self._fitter.fit(request, self._window))
         return len(encode(self._body(fitted, self._limit(request), True))) + hidden
 
     def _attachment_tokens(self, fitted: Fitted) -> int:

@@ -80,9 +80,10 @@ class LocalModel(Provider):
             return self._window
         return min(self._runner.window, self._window or self._runner.window)
 
-    async def prepare_request(self, request: Request) -> None:
+    async def measure_async(self, request: Request) -> int:
         if any(getattr(message, "files", ()) for message in request.messages):
-            await in_thread(self.measure, request)
+            return await in_thread(self.measure, request)
+        return self.measure(request)
 
     def measure(self, request: Request) -> int:
         request = documents_as_text(request, self.context_window)
@@ -97,7 +98,7 @@ class LocalModel(Provider):
             raise ModelError("The request has no messages.", "bad_request")
         if any(isinstance(message, User) and message.images for message in request.messages):
             raise ModelError(f"{self.name} reads text only. Use another model for images.", "bad_request")
-        await self.prepare_request(request)
+        await self.measure_async(request)  # Reads the documents on a thread.
         request = documents_as_text(request, self.context_window)
         try:
             return await self._reply(request, emit, exact=True)
