@@ -171,10 +171,11 @@ class Lease:
         if durable and len(_own.leases) > 1:  # An fsync here would hold up the other runs.
             return False
         began = time.time()
-        with suppress(Exception):  # `append` meets the error again, and raises it.
+        try:
             stored = self._storage.run_inline(store, "durable" if durable else "write")
-            return bool(stored) and not self._stalled(began)
-        return False
+        except Exception:  # `append` meets the error again, and raises it.
+            return False
+        return bool(stored) and not self._stalled(began)
 
     async def append(self, events: Sequence[Stored], status: RunStatus, *, durable: bool) -> None:
         batch, began = Batch(events, status), time.time()
@@ -193,8 +194,7 @@ class Lease:
             return messages
 
         self._closing = last
-        found = self._storage.run_inline(read, mode)
-        return await self._storage.run(read, mode) if found is None else found
+        return await self._storage.run_short(read, mode)
 
     def post(self, said: Said) -> None:
         self._storage.submit(lambda tables: tables.post(self.id, said), "durable").result()
@@ -220,9 +220,10 @@ class Lease:
         await self._release(delete_row=True)
 
     async def _release(self, *, delete_row: bool) -> None:
-        def release(tables: Tables) -> None:
+        def release(tables: Tables) -> bool:
             if (owner := tables.owner(self.id, lock=True)) and owner.epoch == self.epoch:
                 _evict(tables, self.id, owner)
+            return True
 
         with _own.lock:
             if _own.leases.pop(self.epoch, None) is None:
@@ -232,7 +233,7 @@ class Lease:
             async with asyncio.timeout(RELEASE_SECONDS):
                 try:
                     if delete_row:
-                        await self._storage.run(release, "write")
+                        await self._storage.run_short(release, "write")
                 finally:
                     await self._storage.database.__aexit__()
         except (TreadleError, TimeoutError) as error:

@@ -90,6 +90,11 @@ class Storage:
     def submit(self, work: Callable[[Tables], T], mode: Mode) -> Job[T]:
         return self.database.submit(lambda connection: work(Tables(self.database, connection)), mode)
 
+    async def run_short(self, work: Callable[[Tables], T], mode: Mode) -> T:
+        """`run`, for work so short that the event loop may do it itself. It must not return `None`."""
+        result = self.run_inline(work, mode)
+        return await self.run(work, mode) if result is None else result
+
     def run_inline(self, work: Callable[[Tables], T], mode: Mode) -> T | None:
         return self.database.run_inline(lambda connection: work(Tables(self.database, connection)), mode)
 
