@@ -37,7 +37,7 @@ from treadle.providers.dialect import (
 )
 from treadle.providers.markup import may_write_markup
 from treadle.providers.profiles import Profile
-from treadle.providers.reader import Json, Reader, checked, count, decode
+from treadle.providers.reader import Json, Reader, as_count, checked, count, decode
 from treadle.providers.settings import Settings, merge
 
 _STOPS: dict[str, StopReason] = {
@@ -60,13 +60,13 @@ class ChatReader(Reader):
         self._refused = False
 
     def whole(self, body: Json) -> None:
-        if not body.get("choices"):
+        if not (choices := body.get("choices")):
             raise ModelError("The reply has no choices.")
-        choice = body["choices"][0]
-        self._calls = [CallPieces.of(call) for call in choice["message"].get("tool_calls") or ()]
+        message = choices[0]["message"]
+        self._calls += map(CallPieces.of, message.get("tool_calls") or ())
         self._usage = body.get("usage") or {}
         self.identify(body.get("id"), body.get("model"))
-        self._choice(choice, choice["message"])
+        self._choice(choices[0], message)
         self.done()
 
     def event(self, event: Json) -> None:
@@ -99,8 +99,8 @@ class ChatReader(Reader):
             self._detail("thinking_blocks", block)
         if extra := delta.get("extra_content"):
             self._native["extra_content"] = extra
-        if reason := str(checked(choice).get("finish_reason") or "").lower():
-            if reason in _FAILED:
+        if reason := checked(choice).get("finish_reason"):
+            if (reason := str(reason).lower()) in _FAILED:
                 raise ModelError(f"The model stopped with {reason!r}.")
             self.stop = _STOPS.get(reason, self.stop or "end")
 
@@ -156,20 +156,26 @@ class ChatReader(Reader):
             native["reasoning"] = self._field
         if self._refused:
             self.stop = "refusal"
-        usage, details = self._usage, self._usage.get("prompt_tokens_details")
-        prompt = count(usage, "prompt_tokens")
-        return Usage(
-            input_tokens=prompt,
-            cached_tokens=count(details, "cached_tokens")
-            or count(usage, "prompt_cache_hit_tokens")
-            or count(usage, "cached_tokens"),
-            cache_write_tokens=count(details, "cache_write_tokens")
-            or count(usage, "cache_creation_input_tokens"),
-            # xAI and Gemini leave reasoning out of the completion, but not out of the total.
-            output_tokens=max(
-                count(usage, "completion_tokens"), prompt and count(usage, "total_tokens") - prompt
-            ),
-        ), native if self.calls or "signature" in native or self.dialect.service == "deepseek" else None
+        needed = self.calls or "signature" in native or self.dialect.service == "deepseek"
+        return _usage(self._usage), native if needed else None
+
+
+def _usage(usage: Json) -> Usage:
+    details = usage.get("prompt_tokens_details") or {}
+    cached = (
+        details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+    )
+    written = details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens")
+    prompt, output = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
+    # xAI and Gemini leave reasoning out of the completion, but not out of the total.
+    if prompt and (total := usage.get("total_tokens")):
+        output = max(output, as_count(total) - prompt)
+    return Usage(
+        input_tokens=prompt,
+        cached_tokens=as_count(cached) if cached else 0,
+        cache_write_tokens=as_count(written) if written else 0,
+        output_tokens=output,
+    )
 
 
 class Chat(Dialect):
@@ -354,7 +360,8 @@ class Chat(Dialect):
         return 0 < len(id) <= 40 and "\n" not in id
 
     def _id(self, id: str, turn: Assistant) -> str:
-        return id if turn.native and id in (self.own(turn) or {}).get("ids", ()) else self.call_id(id)
+        kept = self.takes(id) or (turn.native and id in (self.own(turn) or {}).get("ids", ()))
+        return id if kept else self.call_id(id)
 
     def result(self, message: ToolResult, turn: Assistant) -> tuple[list[Json], list[Json]]:
         id = self._id(message.call_id, turn)

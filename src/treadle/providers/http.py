@@ -136,7 +136,8 @@ class HttpModel(HostedModel):
         return self
 
     async def __aexit__(self, *exc: object) -> None:
-        await self._give_back(self._holds[asyncio.get_running_loop()])
+        if session := self._give_back(self._holds[asyncio.get_running_loop()]):
+            await session.close()
 
     def _take(self) -> _Hold:
         if (hold := self._holds.get(loop := asyncio.get_running_loop())) is None:
@@ -144,12 +145,10 @@ class HttpModel(HostedModel):
         hold.users += 1
         return hold
 
-    async def _give_back(self, hold: _Hold) -> None:
+    def _give_back(self, hold: _Hold) -> aiohttp.ClientSession | None:
+        """Returns the session if it is to be closed."""
         hold.users -= 1
-        if not hold.users:
-            del self._holds[asyncio.get_running_loop()]
-            if hold.session is not None:
-                await hold.session.close()
+        return None if hold.users else self._holds.pop(asyncio.get_running_loop()).session
 
     async def send(
         self, body: bytes, stream: bool, reader: Reader, emit: Emit | None, to: URL | None = None
@@ -178,9 +177,10 @@ class HttpModel(HostedModel):
         except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
         finally:
-            if response is not None:
+            if response is not None and not response.closed:  # At its end, a body releases the connection.
                 response.release()
-            await self._give_back(hold)
+            if session := self._give_back(hold):
+                await session.close()
         if response is not None:
             ids = (response.headers.get(name) for name in ("x-request-id", "request-id", "apim-request-id"))
             error.request_id = error.request_id or next(filter(None, ids), None)
@@ -216,7 +216,8 @@ class HttpModel(HostedModel):
         except MISSHAPEN:
             return None
         finally:
-            await self._give_back(hold)
+            if session := self._give_back(hold):
+                await session.close()
 
     def _key_advice(self) -> str:
         if self._key_source:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import cached_property
 from typing import Any, Protocol
 
 import msgspec
@@ -33,9 +34,13 @@ def decode(data: bytes) -> Any:
 
 def count(figures: Json | None, name: str) -> int:
     """A token count that may be absent or null."""
-    if not (figures and (figure := figures.get(name))):
-        return 0
-    return figure if type(figure) is int and 0 < figure < _MOST else min(max(0, int(figure)), _MOST)
+    return as_count(figures and figures.get(name))
+
+
+def as_count(figure: Any) -> int:
+    if type(figure) is int and 0 <= figure < _MOST:
+        return figure
+    return min(max(0, int(figure or 0)), _MOST)
 
 
 class Source(Protocol):
@@ -70,7 +75,11 @@ class Reader:
         self.closed = False  # Nothing more will come.
         self.id = self.model = ""
         self._halves: dict[type[Delta], str] = {}
-        self._markup = Markup(request) if self.serves_open_models or may_write_markup(dialect.model) else None
+
+    @cached_property
+    def _markup(self) -> Markup | None:
+        open_model = self.serves_open_models or may_write_markup(self.dialect.model)
+        return Markup(self.request) if open_model else None
 
     def event(self, event: Json) -> None:
         """Take one event of a stream."""
@@ -129,7 +138,7 @@ class Reader:
         """Add a call, unless the token limit may have `cut` its `arguments` short."""
         if cut and (call.malformed is not None or not arguments):
             return False
-        if self._markup and not call.name.isidentifier():
+        if not call.name.isidentifier() and self._markup:
             call = self._markup.renamed(call)
         self.calls.append(call)
         return True
@@ -142,7 +151,7 @@ class Reader:
         if data:  # In the form that it will have when it is read back from a journal.
             native = Native(self.dialect.name, _decode(clean(json.dumps(data, ensure_ascii=False))))
         text, reasoning = "".join(self.text), "".join(self.reasoning)
-        if self._markup and text:
+        if text and self._markup:
             thinking, text, self.calls = self._markup.settle(text, self.calls, self.stop, bool(reasoning))
             reasoning = f"{reasoning}\n\n{thinking}" if reasoning and thinking else reasoning or thinking
             if self.live:
