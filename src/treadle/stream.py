@@ -67,8 +67,9 @@ class Stream(Generic[T]):
 
     async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         assert self._task
-        self.cancel()
-        await asyncio.wait([self._task])
+        if not self._task.done():
+            self.cancel()
+            await asyncio.wait([self._task])
         error = None if self._task.cancelled() else self._task.exception()
         if error and not kind and not self._reported and not isinstance(error, RunFailed):
             raise error
@@ -79,19 +80,18 @@ class Stream(Generic[T]):
         return self
 
     async def __anext__(self) -> Event:
-        assert self._task
-        while not (self._events or self._task.done()):
+        while not self._events:
+            assert self._task
+            if self._task.done():
+                error = None if self._task.cancelled() else self._task.exception()
+                self._reported = True
+                raise error or StopAsyncIteration
             self._readers.append(woken := self._task.get_loop().create_future())
             await woken
-        if self._events:
-            event = self._events.popleft()
-            if self._typed and not event.path:
-                self._track_answer(event)
-            return event
-        if not self._task.cancelled() and (error := self._task.exception()):
-            self._reported = True
-            raise error
-        raise StopAsyncIteration
+        event = self._events.popleft()
+        if self._typed and not event.path:
+            self._track_answer(event)
+        return event
 
     def _add(self, event: Event | None) -> None:
         if event:

@@ -140,7 +140,7 @@ def with_unique_ids(calls: Sequence[ToolCall], taken: Container[str], hint: int)
         while not call.id or call.id in taken or call.id in unique:
             call = call.replace(id=f"call_{(hint := hint + 1)}")
         unique[call.id] = call
-    return list(unique.values())
+    return [*unique.values()]
 
 
 def storable(value: Any, depth: int = MAX_NESTING) -> Any:
@@ -188,8 +188,8 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True, tag_field="ro
 
 def _normalise(value: Any, name: str, items: Sequence[Any] | None) -> None:
     """Give a message or reply the form in which it reads back from a journal, so that the two are equal."""
-    if value.text != "" and (text := clean(value.text or "")) is not value.text:
-        force_setattr(value, "text", text)
+    if (text := value.text) != "":
+        force_setattr(value, "text", clean(text or ""))
     force_setattr(value, name, [*(items or ())])
 
 

@@ -26,10 +26,12 @@ from treadle.runtime import keys, threads
 PARALLEL_CALLS = 16
 
 
-async def act(scope: AgentScope, calls: Sequence[ToolCall]) -> None:
+def act(scope: AgentScope, calls: Sequence[ToolCall]) -> Awaitable[None]:
+    return _Call(scope, calls[0]).settle() if len(calls) == 1 else _in_groups(scope, calls)
+
+
+async def _in_groups(scope: AgentScope, calls: Sequence[ToolCall]) -> None:
     """Neighbouring calls run together, and an exclusive one by itself."""
-    if len(calls) == 1:
-        return await _Call(scope, calls[0]).settle()
     for exclusive, group in itertools.groupby(calls, lambda call: _exclusive(scope, call)):
         batch = list(group)
         if exclusive or len(batch) == 1:
@@ -37,7 +39,6 @@ async def act(scope: AgentScope, calls: Sequence[ToolCall]) -> None:
                 await _Call(scope, call).settle()
         else:
             await _together(scope, batch)
-    return None
 
 
 async def _together(scope: AgentScope, calls: Sequence[ToolCall]) -> None:
@@ -59,7 +60,7 @@ class _Call:
     def __init__(self, scope: AgentScope, original: ToolCall) -> None:
         self.scope, self.original = scope, original
         self.state = scope.state.calls.get(original.id) or scope.state.inner_calls[original.id]
-        self.context = context_of(scope, call_id=original.id)
+        self.context = context_of(scope, original.id)
         self.context._call = _InnerCalls(scope, original.id)
         self.cancellation: asyncio.CancelledError | None = None  # Held back while a result goes to the log.
 
@@ -76,7 +77,7 @@ class _Call:
             result = error_result(call, error)
         if not isinstance(result, ToolResult):
             raise wrong_type("An act hook", result, "ToolResult")
-        if scope.act_hooks or result.name != call.name:  # A hook's result may be another call's.
+        if scope.hooks["act"] or result.name != call.name:  # A hook's result may be another call's.
             result = result.replace(call_id=call.id, is_error=bool(result.is_error), name=call.name)
         if result.is_json and not self.state.parent:
             result = replace(result, is_json=False)
@@ -90,7 +91,7 @@ class _Call:
             await scope.log.commit()
 
     def _through_hooks(self, depth: int, call: ToolCall) -> Awaitable[ToolResult]:
-        if depth < len(hooks := self.scope.act_hooks):
+        if depth < len(hooks := self.scope.hooks["act"]):
             return hooks[depth].act(call, self.context, partial(self._through_hooks, depth + 1))
         return self._check_and_run(call if call is self.original else replace(call, id=self.original.id))
 

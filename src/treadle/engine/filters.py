@@ -108,7 +108,7 @@ async def _verdict(scope: AgentScope, side: Side, text: str) -> str | Block:
     """The text as the last filter leaves it, or the first `Block`."""
     scope.filtering += 1
     try:
-        for each in scope.filters[side]:
+        for each in scope.agent.filters[side]:
             verdict = await each.filter(side, text, Context(scope, lambda request: consult(scope, request)))
             if isinstance(verdict, Block):
                 return verdict
@@ -120,7 +120,7 @@ async def _verdict(scope: AgentScope, side: Side, text: str) -> str | Block:
 
 def _opening_message(scope: AgentScope, events: Sequence[Stored]) -> Started | Said | None:
     """The event that has the user's message, if the agent filters those."""
-    for event in events if scope.filters["input"] else ():
+    for event in events if scope.agent.filters["input"] else ():
         match event:
             case Started(waiting=False) | Said(by="user"):
                 return event

@@ -6,6 +6,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Sequence
+from math import floor
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -39,12 +40,12 @@ class Log:
         self._due: asyncio.Handle | None = None
         self._writer: asyncio.Task[None] | None = None
 
-    def record(self, event: E, path: Path = (), *, flush: bool = True) -> E:
+    def record(self, event: E, path: Path = (), flush: bool = True) -> E:
         """Add an event. It is written as soon as this task yields, together with any that follow it."""
         tree = self.tree
         with self._lock:
             seq, parent = len(tree.events) + 1, event.parent or tree.states[path].call_id
-            at, elapsed = int(time.time() * 1000) / 1000, int(self.clock.now() * 1000) / 1000
+            at, elapsed = floor(time.time() * 1000) / 1000, floor(self.clock.now() * 1000) / 1000
             tree.apply(event := replace(event, seq=seq, path=path, parent=parent, at=at, elapsed=elapsed))
             self.recorded = True
             for watcher in self.watchers:
@@ -71,7 +72,7 @@ class Log:
 
     async def commit(self) -> None:
         """Wait until all events so far are stored. After one failure it always raises."""
-        if self.recorded and (self.lease or (self.listener and self._stored < len(self.tree.events))):
+        if (self.lease or (self.listener and self._stored < len(self.tree.events))) and self.recorded:
             last = self.tree.events[-1]
             if isinstance(last, CallStarted) and len(self.tree.states[last.path].calls) > 1:
                 await asyncio.sleep(0)  # Calls that start together share one fsync.

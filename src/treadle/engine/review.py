@@ -22,7 +22,7 @@ async def between_steps(scope: AgentScope) -> bool:
     """Give every hook its turn. Returns whether one of them spoke."""
     context = scope.context = scope.context or context_of(scope)
     verdicts = []
-    for hook in scope.turn_hooks:
+    for hook in scope.hooks["turn"]:
         if (verdict := await hook.turn(context)) is not None:
             verdicts.append((hook, verdict))
     for hook, verdict in verdicts:
@@ -61,7 +61,7 @@ async def review(scope: AgentScope) -> None:
         return None
     await scope.log.commit()
     context = context_of(scope, answer=text, output=value)
-    for hook in scope.turn_hooks:
+    for hook in scope.hooks["turn"]:
         if _obey(scope, hook, await hook.turn(context)):
             return None
     if not await listen(scope, last=True):
@@ -103,7 +103,7 @@ async def conclude(scope: AgentScope) -> None:
     value = scope.agent.output.read(ending.text)[1] if ending.output else None
     await scope.log.commit()
     context = context_of(scope, answer=ending.text, output=value)
-    for hook in scope.turn_hooks:
+    for hook in scope.hooks["turn"]:
         await hook.turn(context)
     scope.record(ending)
 
@@ -121,7 +121,7 @@ def _ending(scope: AgentScope) -> Ended:
             return Ended("limit", reason, output.read(text)[0], "json" if output.schema else "text")
     if reason != "refusal" or not text.strip():
         text = f"Stopped because {wording.why(reason)}. {state.limited.detail}".strip()
-        if not scope.filters["output"]:  # A digest quotes results, which no filter has seen.
+        if not scope.agent.filters["output"]:  # A digest quotes results, which no filter has seen.
             text = wording.digest(state, text, 1_200 if scope.path else 4_000)
         # Words beside a call may be an answer, or only its preamble.
         if calling and state.draft.text.strip():

@@ -76,17 +76,16 @@ class AgentScope:
         self.output_caps: dict[str, int] = {}  # By model: the output limit to keep to, after one was refused.
         self.account: Account | None = None
         self.ceilings: list[tuple[str, float, State]] = []
-        self.exclusive = asyncio.Lock()
-        self.locks: dict[str | None, asyncio.Lock] = {}  # By exclusive call, for the calls inside it.
+        # For the model's exclusive calls, and by exclusive call for those inside it.
+        self.locks: dict[str | None, asyncio.Lock] = {None: asyncio.Lock()}
         self.start, self.work_until, self.close_until = 0.0, math.inf, math.inf
         self._deadline = Deadline(self.clock)
 
     def _adopt(self, agent: AgentSpec) -> None:
-        self.agent, self.filters, self.tools = agent, agent.filters, dict(agent.all_tools)
+        self.agent, self.hooks, self.tools = agent, agent.overriding, dict(agent.all_tools)
         self.specs: Sequence[ToolSpec] = ()
         self.conditional: Sequence[str] = ()  # The tools that are not always enabled.
         self.instructions: str | None = None
-        self.think_hooks, self.act_hooks, self.turn_hooks = agent.overriding.values()
         self.context: Context | None = None  # The one that the hooks get between steps.
         self.proceed: Proceed | None = None  # The way to the model through the think hooks.
 
@@ -99,7 +98,7 @@ class AgentScope:
         """The lock for exclusive calls inside a call. To wait for one that it holds would never end."""
         while call_id not in self.locks and (call := self.state.inner_calls.get(call_id or "")):
             call_id = call.parent
-        return self.locks.get(call_id, self.exclusive)
+        return self.locks.get(call_id) or self.locks[None]
 
     def record(self, event: E) -> E:
         return self.log.record(event, self.path)

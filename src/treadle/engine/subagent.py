@@ -25,7 +25,7 @@ async def run_agent(
     parent: AgentScope, agent: AgentSpec, task: User, call_id: str, seconds: float | None
 ) -> Run[Any]:
     scope = AgentScope(agent, parent.run, (*parent.path, f"{agent.name}:{call_id}"))
-    scope.exclusive = parent.lock_inside(call_id)
+    scope.locks[None] = parent.lock_inside(call_id)
     if not scope.state.ended or scope.state.ended.status == "paused":
         parent.clock.work(-1)  # The sub-agent says itself when it works and when it queues.
         try:

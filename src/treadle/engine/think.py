@@ -37,8 +37,10 @@ async def think(scope: AgentScope) -> None:
     scope.record(Replied(reply, request))
 
 
-def context_of(scope: AgentScope, **fields: Any) -> Context:
-    return Context(scope, scope.proceed or _through_hooks(scope), **fields)
+def context_of(
+    scope: AgentScope, call_id: str = "", answer: str | None = None, output: Any = None
+) -> Context:
+    return Context(scope, scope.proceed or _through_hooks(scope), call_id, answer, output)
 
 
 async def _without_hidden_tools(scope: AgentScope) -> Request:
@@ -50,8 +52,8 @@ async def _without_hidden_tools(scope: AgentScope) -> Request:
 
 
 def _through_hooks(scope: AgentScope) -> Proceed:
-    proceed: Proceed = partial(filtered_reply if scope.filters["output"] else consult, scope)
-    for hook in reversed(scope.think_hooks):
+    proceed: Proceed = partial(filtered_reply if scope.agent.filters["output"] else consult, scope)
+    for hook in reversed(scope.hooks["think"]):
         proceed = _around(hook.think, Context(scope, proceed), proceed)
     return proceed
 

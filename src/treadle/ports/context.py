@@ -62,7 +62,7 @@ class Context:
     """
 
     def __init__(
-        self, scope: Scope, ask: Proceed, *, call_id: str = "", answer: str | None = None, output: Any = None
+        self, scope: Scope, ask: Proceed, call_id: str = "", answer: str | None = None, output: Any = None
     ) -> None:
         self._scope, self._state, self._ask = scope, scope.state, ask
         self._output_so_far: Callable[[], str] | None = None
