@@ -16,7 +16,6 @@ ROW_BYTES = 2**18
 UNREADABLE = (TypeError, ValueError, RecursionError, msgspec.MsgspecError)
 
 _GZIP = 31  # zlib's `wbits` for the gzip container, whose CRC-32 is the checksum.
-_events = msgspec.json.Decoder(list[Stored])
 _format_2 = msgspec.json.Decoder(tuple[int, list[Stored]])
 
 
@@ -56,7 +55,7 @@ def unpack(row: bytes) -> list[Stored]:
     """A row's events, in today's format. Raises `zlib.error` or one of `UNREADABLE` if it is damaged."""
     data = zlib.decompress(row, _GZIP)
     if data.startswith(b"[{"):  # Format 1 is a bare array of events.
-        return [upgrade(event) for event in _events.decode(data)]
+        return [upgrade(event) for event in msgspec.json.decode(data, type=list[Stored])]
     version, events = _format_2.decode(data)
     if version != FORMAT:
         raise ValueError(f"it has events of format {version}, which need a newer treadle")

@@ -151,11 +151,17 @@ class Lease:
                 tables.grant(self.id, self.epoch, self._seconds)
             return known, events
 
+        def claim_new(tables: Tables) -> bool:
+            """There is no log to read and no owner to probe, so the event loop may do this."""
+            new = not (tables.owner(self.id, lock=True) or tables.status(self.id))
+            return new and bool(claim(tables, None, False))
+
         await self._storage.database.__aenter__()
         with _own.lock:
             _own.leases[self.epoch] = self
         try:
-            self.after, self.events = await with_run_locked(self._storage, self.id, claim, "write")
+            if not (create and self._storage.run_inline(claim_new, "write")):
+                self.after, self.events = await with_run_locked(self._storage, self.id, claim, "write")
         except BaseException as error:  # After a cancellation, the claim may still be committed.
             await self._release(delete_row=not isinstance(error, TreadleError))
             raise
