@@ -76,4 +76,4 @@ if not TYPE_CHECKING:  # A type checker should still catch a misspelt name.
         if name == "__version__":
             return import_module("importlib.metadata").version("treadle")
         with import_module("treadle.collector").paused():
-            return _public_name(name)
+            return globals().setdefault(name, _public_name(name))

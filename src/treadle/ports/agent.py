@@ -119,13 +119,22 @@ class AgentSpec:
 
     def require_prices(self, usd: float | None, budget: Ledger | None = None) -> None:
         """Refuse a dollar limit, this agent's or one below it, that covers a model with no price."""
-        for agent, limit in self._reach(budget.usd if usd is None and budget else usd):
-            for model in agent.models if limit is not None else ():
-                if model.price is None:
-                    raise ConfigError(
-                        f"A dollar limit needs a price, and none is known for {model.name}. Give one, "
-                        "as in load_model(..., price=Price(input=2.5, output=10)), or limit tokens instead."
-                    )
+        for model in self._priced_models[usd is not None or bool(budget and budget.usd is not None)]:
+            if model.price is None:
+                raise ConfigError(
+                    f"A dollar limit needs a price, and none is known for {model.name}. Give one, "
+                    "as in load_model(..., price=Price(input=2.5, output=10)), or limit tokens instead."
+                )
+
+    @cached_property
+    def _priced_models(self) -> dict[bool, list[Provider]]:
+        """The team's models that a dollar limit covers, by whether this agent has one."""
+        return {
+            usd is not None: [
+                model for agent, limit in self._reach(usd) if limit is not None for model in agent.models
+            ]
+            for usd in (None, 1.0)
+        }
 
     def _reach(self, usd: float | None) -> Iterator[tuple[AgentSpec, float | None]]:
         """The team, each with a dollar limit that covers it, given this agent's."""
