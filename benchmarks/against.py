@@ -83,7 +83,7 @@ def main():
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         processes.Process(target=serve, args=[listener], daemon=True).start()
         for case, (steps, _) in CASES.items():
-            pairs = given.pairs if steps < 100 else max(1, given.pairs // 5)
+            pairs = given.pairs if steps < 100 else max(1, given.pairs // 2)
             compare(processes, [Path(folder, "src"), ROOT / "src"], url, case, pairs)
 
 

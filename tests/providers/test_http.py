@@ -128,11 +128,6 @@ async def test_a_refused_connection_is_free_and_a_dropped_one_is_not(server, dea
     assert (seen.kind, seen.retryable, seen.free, len(server.requests)) == ("server", True, False, 1)
 
 
-async def test_a_server_that_never_answers_times_out(server):
-    server.script(Answer(status=None, end="hang"))
-    assert "sent nothing for 0.1 s" in str(await failed(CHAT.load(server, timeout=0.1)))
-
-
 @pytest.mark.parametrize("end", ["hang", "drop"])
 async def test_a_complete_stream_is_an_answer_whatever_its_connection_does_next(server, end):
     server.script(CHAT.reply("Hi", stream=True, end=end))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from treadle.core.errors import LimitReached, ModelError
 from treadle.core.messages import Message, Request, ToolSpec, User
@@ -59,7 +60,7 @@ class Account:
         `extends` says that the request begins with the last step's. `least` is the output that a cut-off
         reply has shown to be needed, or 0.
         """
-        request = request.replace(max_tokens=wanted)
+        request = replace(request, max_tokens=wanted)
         state, size = self._state, await model.measure_async(request)
         tokens, growth = self._bound(model, size, extends)
         step = request.purpose == "step"

@@ -29,7 +29,7 @@ async def attempt(scope: AgentScope, model: Provider, request: Request) -> Reply
         extends = event.digest is None and event.instructions is None and event.tools is None
         payment = await account.pay(model, request, extends, wanted or output_limit.default(model), least)
         wanted, paid = payment.reservation.output_tokens, payment.reservation.usage
-        request, size, short = payment.request.replace(max_tokens=wanted), payment.size, payment.short_view
+        request, size, short = replace(payment.request, max_tokens=wanted), payment.size, payment.short_view
         event = replace(event, reserved=paid, size=size, short_view=short, max_tokens=wanted)
     elif wanted and wanted != (request.max_tokens or model.max_tokens):
         request, event = request.replace(max_tokens=wanted), replace(event, max_tokens=wanted)

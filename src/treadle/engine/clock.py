@@ -5,12 +5,10 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 from typing import Any, cast
 
 from treadle.core.errors import LimitReached
-from treadle.runtime.deadlines import seconds_left
 
 _AGAIN = 0.05  # Seconds until work that swallowed its cancellation is cancelled again.
 
@@ -32,12 +30,12 @@ class Clock:
         if self._queued:
             self._stop_or_run()
 
-    @contextmanager
-    def queued(self) -> Iterator[None]:
+    async def queued(self, entry: Awaitable[object]) -> None:
+        """Await something that only waits its turn."""
         self._queued += 1
         self._stop_or_run()
         try:
-            yield
+            await entry
         finally:
             self._queued -= 1
             self._stop_or_run()
@@ -64,13 +62,12 @@ class Deadline:
         self._cancels = self._before = 0  # Those that this deadline sent, and those pending before the block.
 
     def at(self, moment: float) -> Deadline:
-        if moment != self._at:
+        if moment < self._at:  # A timer that is too early sets itself again.
             self.close()
-            self._at = moment
+        self._at = moment
         return self
 
     def close(self) -> None:
-        seconds_left.pop(self._task, None)
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -80,7 +77,7 @@ class Deadline:
             raise LimitReached("seconds")
         self._inside, self._before = True, self._task.cancelling()
         if not self._timer and left < math.inf:
-            self._timer, seconds_left[self._task] = self._task.get_loop().call_later(left, self._expire), left
+            self._timer = self._task.get_loop().call_later(left, self._expire)
 
     def _expire(self) -> None:
         self._timer = None

@@ -66,6 +66,5 @@ def _wait(scope: AgentScope, model: Provider, request: Request, errors: Sequence
 
 async def _queued(scope: AgentScope, model: Provider, request: Request) -> Reply:
     async with AsyncExitStack() as stack:
-        with scope.clock.queued():
-            await stack.enter_async_context(model.slots)  # type: ignore[arg-type]
+        await scope.clock.queued(stack.enter_async_context(model.slots))  # type: ignore[arg-type]
         return await attempt(scope, model, request)

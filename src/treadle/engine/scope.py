@@ -8,7 +8,7 @@ import logging
 import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, closing, nullcontext
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -48,8 +48,7 @@ class RunScope(Struct):
     entered: set[int] = set()  # The `id` of each model that is open.
 
     async def enter(self, model: Provider) -> None:
-        with nullcontext() if model.timed_entry else self.log.clock.queued():
-            await model.__aenter__()
+        await (model.__aenter__() if model.timed_entry else self.log.clock.queued(model.__aenter__()))
         self.stack.push_async_exit(partial(_leave, model))
         self.entered.add(id(model))
 

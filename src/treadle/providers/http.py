@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import ssl
 from base64 import b64encode
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from io import BytesIO
 from typing import Any, NamedTuple, Self
@@ -31,9 +31,11 @@ from treadle.providers.reader import MISSHAPEN, Json, Reader, checked, decode
 from treadle.providers.services import SERVICES
 from treadle.providers.settings import Settings
 from treadle.providers.sse import EventParser, LineParser
-from treadle.runtime.deadlines import seconds_left
+from treadle.providers.watchdog import Watch, Watchdog
 
 CONNECT_SECONDS = 30.0
+UPLOAD_SECONDS = 60.0
+"""For each whole MiB of a request. A server is silent while it waits for the rest."""
 MAX_ERROR_BYTES = 1 << 20
 MAX_PAGE_BYTES = 8 << 20
 
@@ -43,15 +45,16 @@ _PROXY_LOGIN = "The proxy wants a login. Put it in the proxy's URL, as http://US
 class _Route(NamedTuple):
     url: URL
     silence: float
-    timeout: aiohttp.ClientTimeout
-    connect_only: aiohttp.ClientTimeout  # For when a deadline comes first, which saves two timers.
+    timeout: aiohttp.ClientTimeout  # Only for connecting.
 
 
 class _Hold:
     """One event loop's session, and how many are using it."""
 
-    users = 0
-    session: aiohttp.ClientSession | None = None
+    def __init__(self, silence: float) -> None:
+        self.users = 0
+        self.session: aiohttp.ClientSession | None = None
+        self.watchdog = Watchdog(tick=min(1.0, silence / 20))
 
     def open(self, trust: ssl.SSLContext | None) -> aiohttp.ClientSession:
         connector = aiohttp.TCPConnector(limit=0, ssl=trust or True)  # Only `concurrency` bounds requests.
@@ -94,8 +97,9 @@ class HttpModel(HostedModel):
     def _route(self, stream: bool) -> _Route:
         url = self._origin.join(URL(self.dialect.path(self._base.path.rstrip("/"), stream)))
         silence = self.silence(stream)
-        timeout = partial(aiohttp.ClientTimeout, sock_connect=min(CONNECT_SECONDS, silence))
-        return _Route(url.update_query(self._base.query), silence, timeout(sock_read=silence), timeout())
+        # Not rounded up, so that it comes before the watchdog, and the attempt is known to be free.
+        timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_SECONDS, silence), ceil_threshold=math.inf)
+        return _Route(url.update_query(self._base.query), silence, timeout)
 
     def _authorise(self, key: str | None) -> CIMultiDict[str] | None:
         """The headers of every request, or `None` if they need a key and there is none."""
@@ -141,7 +145,7 @@ class HttpModel(HostedModel):
 
     def _take(self) -> _Hold:
         if (hold := self._holds.get(loop := asyncio.get_running_loop())) is None:
-            hold = self._holds[loop] = _Hold()
+            hold = self._holds[loop] = _Hold(self.silence(stream=True))
         hold.users += 1
         return hold
 
@@ -156,27 +160,32 @@ class HttpModel(HostedModel):
         self._headers = self._headers or self._authorise(None)  # The key may have been set since.
         if self._headers is None:
             raise ModelError(f"There is no API key. {self._key_advice()}", "auth")
-        url, silence, timeout, connect_only = self._routes[stream]
-        if seconds_left.get(asyncio.current_task(), silence) < silence:
-            timeout = connect_only
-        hold, response = self._take(), None
+        url, silence, timeout = self._routes[stream]
+        hold, response, mebibytes = self._take(), None, len(body) >> 20
+        watch = hold.watchdog.watch(silence, extra=mebibytes * UPLOAD_SECONDS)
         try:
             response = await (hold.session or hold.open(self._trust())).post(
                 to or url,
-                data=body if len(body) < 1 << 20 else BytesIO(body),  # aiohttp warns of large bytes.
+                data=BytesIO(body) if mebibytes else body,  # aiohttp warns of large bytes.
                 headers=self._headers,  # Not the session's own, which aiohttp sends to a proxy too.
                 timeout=timeout,
                 proxy=self._proxy,
                 allow_redirects=False,  # The key and the conversation go only where the user said.
             )
+            watch.quiet = 0
             if response.status >= 300:
-                raise await self._rejection(response)
+                raise await self._rejection(response, watch)
             if response.headers.get("Server") == "llama.cpp":
-                return await _read_llama(response, reader, emit, decode(body))
-            return await _read(response, reader, emit)
+                return await _read_llama(response, watch, reader, emit, decode(body))
+            return await _read(response, watch, reader, emit)
+        except asyncio.CancelledError:
+            if not watch.caused_cancellation():
+                raise
+            error = self._broken(TimeoutError(), stream)
         except (aiohttp.ClientError, HttpProcessingError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._broken(cause, stream)
         finally:
+            hold.watchdog.watches.discard(watch)
             if response is not None and not response.closed:  # At its end, a body releases the connection.
                 response.release()
             if session := self._give_back(hold):
@@ -224,13 +233,13 @@ class HttpModel(HostedModel):
             return f"Check the key in {self._key_source}."
         return f"Set {' or '.join(self._service.key_variables)}, or pass api_key= to load_model."
 
-    async def _rejection(self, response: aiohttp.ClientResponse) -> ModelError:
+    async def _rejection(self, response: aiohttp.ClientResponse, watch: Watch | None = None) -> ModelError:
         if response.status < 400:
             message = (
                 f"{self._origin} redirects, and that is not followed. Set base_url to the final address."
             )
             return ModelError(message, "bad_request", status=response.status)
-        data = await _start_of(response)
+        data = await _start_of(response, MAX_ERROR_BYTES, watch)
         try:
             error = failure(decode(data.strip().removeprefix(b"data:")), response.status, response.headers)
         except MISSHAPEN:
@@ -268,16 +277,21 @@ class HttpModel(HostedModel):
         return ModelError(f"The connection to {where} broke off ({type(cause).__name__}).")
 
 
-async def _start_of(response: aiohttp.ClientResponse, most: int = MAX_ERROR_BYTES) -> bytes:
+async def _start_of(response: aiohttp.ClientResponse, most: int, watch: Watch | None = None) -> bytes:
     """As much of a short body as arrives."""
     data = b""
-    with suppress(aiohttp.ClientError):
+    try:
         while len(data) < most and (chunk := await response.content.readany()):
             data += chunk
+    except aiohttp.ClientError:
+        pass
+    except asyncio.CancelledError:
+        if not (watch and watch.caused_cancellation()):
+            raise
     return data
 
 
-async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | None) -> Reply:
+async def _read(response: aiohttp.ClientResponse, watch: Watch, reader: Reader, emit: Emit | None) -> Reply:
     """Read a reply by its content type, whichever was asked for."""
     if (response.content_length or 0) > MAX_REPLY_BYTES:
         raise too_large()
@@ -285,7 +299,7 @@ async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | N
     events = EventParser() if "event-stream" in kind else LineParser() if "ndjson" in kind else None
     content, chunks, size, reply = response.content, [], 0, None
     while reply is None:
-        chunk = await content.readany()
+        chunk, watch.quiet = await content.readany(), 0
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise too_large()
         data, ended = chunk, not chunk
@@ -306,6 +320,7 @@ async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | N
         finally:
             pass_on(reader, emit)
     if not content.is_eof():  # A connection can be used again only if it is read to its end.
+        watch.limit = math.inf
         with suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(0.1):
                 await content.read(MAX_ERROR_BYTES)
@@ -313,12 +328,12 @@ async def _read(response: aiohttp.ClientResponse, reader: Reader, emit: Emit | N
 
 
 async def _read_llama(
-    response: aiohttp.ClientResponse, reader: Reader, emit: Emit | None, sent: Any
+    response: aiohttp.ClientResponse, watch: Watch, reader: Reader, emit: Emit | None, sent: Any
 ) -> Reply:
     """`_read`, with allowance for two faults of llama-server."""
     if sent.get("stream") and response.connection and response.connection.protocol is not None:
         response.connection.protocol.force_close()  # It promises to keep the connection, then hangs up.
-    reply = await _read(response, reader, emit)
+    reply = await _read(response, watch, reader, emit)
     if (limit := sent.get("max_output_tokens")) and reply.usage.output_tokens >= limit:
         return reply.replace(stop_reason="length")  # Its Responses API calls a cut-off reply completed.
     return reply
