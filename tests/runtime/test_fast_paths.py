@@ -10,4 +10,4 @@ def test_the_benchmark_measures_every_fast_path():
     command = [sys.executable, "benchmarks/fast_paths.py", "--pairs", "2"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.count("% to ") == 7
+    assert done.stdout.count("% to ") == 10
