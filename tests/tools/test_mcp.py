@@ -26,9 +26,9 @@ COMMAND = [sys.executable, "-S", mcp_server.__file__]
 @pytest.fixture(autouse=True)
 def no_child_is_left(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = set(psutil.Process().children(recursive=True))
+    before = set(psutil.Process().children())  # Direct ones only: Postgres starts workers at any time.
     yield
-    assert set(psutil.Process().children(recursive=True)) <= before
+    assert set(psutil.Process().children()) <= before
 
 
 def small(mode="plain", **options):

@@ -18,9 +18,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def no_child_is_left():
-    before = set(psutil.Process().children(recursive=True))
+    before = set(psutil.Process().children())  # Direct ones only: Postgres starts workers at any time.
     yield
-    assert set(psutil.Process().children(recursive=True)) <= before
+    assert set(psutil.Process().children()) <= before
 
 
 async def test_time():
